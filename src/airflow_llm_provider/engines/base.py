@@ -1,0 +1,127 @@
+"""What all engines share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.runtimes import Process, Remote, Runtime, Settings
+from airflow_llm_provider.types import Accelerator, Launch, Mode, Site
+
+#: Field metadata: the option changes what the model answers, so results from before and after never mix.
+CHANGES_ANSWERS = {"changes_answers": True}
+
+_SECRET_FLAGS = {"--api-key", "--hf-token", "--admin-api-key"}
+_MEANINGFUL_ON_REMOTE = {"model", "revision", "tokenizer", "runtime", "startup_timeout", "hf_conn_id"}
+
+
+@dataclass(kw_only=True)
+class Engine(Settings):
+    """A server for a model: its options, its command line, what it can do, and its protocol.
+
+    :param model: A name on the Hugging Face Hub, a local folder, or a folder in object storage.
+    :param revision: A branch, tag or commit on the Hub. Without it, a destination keeps the commit it first used.
+    :param tokenizer: The tokenizer's name or folder, where it isn't the model's own.
+    :param runtime: ``Process``, ``Docker`` or ``Remote``.
+    :param tensor_parallel: Devices for each replica. ``"auto"`` takes all that are free.
+    :param replicas: Engines to start, each on devices of its own. ``"auto"`` fills the free devices.
+    :param startup_timeout: Seconds to wait for the first answer.
+    :param hf_conn_id: A Connection whose password is a Hugging Face token.
+    :param model_conn_id: A Connection to the object store that holds the model.
+    :param args: Further flags, passed as they are.
+    """
+
+    #: Which client in ``wire`` speaks to it.
+    protocol: ClassVar[str]
+    modes: ClassVar[frozenset[Mode]] = frozenset({"chat", "completion"})
+    #: The sampling options that it honours. Any other is refused before it starts.
+    sampling: ClassVar[frozenset[str]]
+    #: Which of ``response_schema``, ``truncate_column`` and ``image_columns`` it can do.
+    features: ClassVar[frozenset[str]] = frozenset()
+    #: What it runs on. Empty for an engine that can only be remote.
+    accelerators: ClassVar[frozenset[Accelerator]] = frozenset({"gpu", "cpu"})
+    #: The makers' container image for each accelerator.
+    images: ClassVar[Mapping[Accelerator, str]] = {}
+    #: How to install it, for the error when its program is missing.
+    install_hint: ClassVar[str] = ""
+    #: How many ports it needs besides the one it serves on.
+    spare_ports: ClassVar[int] = 0
+    #: Whether it demands the key in ``Site.api_key``.
+    takes_api_key: ClassVar[bool] = False
+    #: Whether it listens on every interface, without a key, whatever it is told.
+    exposed: ClassVar[bool] = False
+    #: Flags that we set, so that ``args`` must not, each with the option to use in its place, if any.
+    reserved_flags: ClassVar[Mapping[str, str | None]] = {"--host": None, "--port": None}
+    #: Its own options that still mean something on a server that we don't start.
+    remote_options: ClassVar[frozenset[str]] = frozenset()
+
+    model: str | Path = field(metadata=CHANGES_ANSWERS)
+    revision: str | None = None
+    tokenizer: str | None = field(default=None, metadata=CHANGES_ANSWERS)
+    runtime: Runtime = field(default_factory=Process)
+    tensor_parallel: int | Literal["auto"] = 1
+    replicas: int | Literal["auto"] = 1
+    startup_timeout: float = 1800
+    hf_conn_id: str | None = None
+    model_conn_id: str | None = None
+    args: list[str] = field(default_factory=list, metadata=CHANGES_ANSWERS)
+
+    def launch(self, site: Site) -> Launch:
+        """The command line and environment that serve the model at ``site``."""
+        raise NotImplementedError
+
+    def fixed_port(self) -> int | None:
+        """The port that it listens on, if it can't be given one."""
+        return None
+
+    def check(self) -> None:
+        """Refuse options that can't work together, or that would be ignored."""
+        name = type(self).__name__
+        if isinstance(self.runtime, Remote):
+            if ignored := sorted(self.chosen().keys() - _MEANINGFUL_ON_REMOTE - self.remote_options):
+                raise InvalidJob(
+                    f"{name} would ignore {', '.join(ignored)} on a Remote runtime, where the server is running "
+                    "already. Set that on the server, and leave it out here."
+                )
+        elif not self.accelerators:
+            raise InvalidJob(f"{name} can't be started. Give it runtime=Remote(url=...) or Remote(conn_id=...).")
+        for flag in (argument.split("=")[0].replace("_", "-") for argument in self.args):
+            if flag in _SECRET_FLAGS:
+                raise InvalidJob(f"{flag} would put a secret on a command line. Use a Connection or the environment.")
+            if flag in self.reserved_flags:
+                option = self.reserved_flags[flag]
+                instead = f"Use {name}({option}=...) instead." if option else "Leave it out."
+                raise InvalidJob(f"args holds {flag}, which the provider sets itself. {instead}")
+
+    def check_sampling(self, mode: Mode, sampling: Mapping[str, Any]) -> None:
+        """Refuse a mode or sampling that it would not honour."""
+        name = type(self).__name__
+        if mode not in self.modes:
+            raise InvalidJob(f"{name} has no {mode!r} mode. It has: {', '.join(sorted(self.modes))}.")
+        if ignored := sorted(sampling.keys() - self.sampling):
+            raise InvalidJob(
+                f"{name} would ignore the sampling option {', '.join(ignored)}. Leave that out, or use another "
+                f"engine. It honours: {', '.join(sorted(self.sampling))}."
+            )
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that differ from their defaults. An option added in a later release changes nothing here."""
+        defaults = type(self)(model="")
+        return {name: value for name, value in vars(self).items() if value != getattr(defaults, name)}
+
+    def identity(self) -> dict[str, Any]:
+        """The kind, and those chosen options that change the answers."""
+        matters = {option.name for option in fields(self) if option.metadata == CHANGES_ANSWERS}
+        return {"kind": self.kind} | {name: value for name, value in self.chosen().items() if name in matters}
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    """Command-line flags: None and False are left out, and True stands alone."""
+    words: list[str] = []
+    for flag, value in options.items():
+        if value is not None and value is not False:
+            words += [flag] if value is True else [flag, str(value)]
+    return words

@@ -1,0 +1,129 @@
+"""The failures that are expected. Each message says what happened, to what, and what to do next."""
+
+from __future__ import annotations
+
+import difflib
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from airflow_llm_provider.types import ErrorKind, RowError
+
+
+class ProviderError(Exception):
+    """The root of the tree."""
+
+    #: The command line's exit status.
+    exit_status = 1
+    #: Whether running the same task again can cure it.
+    retryable = True
+
+
+class InvalidJob(ProviderError):
+    """The job can't be run as it is written."""
+
+    exit_status = 2
+    retryable = False
+
+
+class InvalidInput(InvalidJob):
+    """A file can't be read, or could be read in more than one way."""
+
+
+class NoRows(InvalidInput):
+    """The source is missing or holds no rows."""
+
+
+class WouldMixResults(InvalidJob):
+    """The destination holds results that this job would have made differently."""
+
+
+class PlanReplaced(ProviderError):
+    """Another run has taken the destination over."""
+
+    retryable = False
+
+
+class StorageError(ProviderError):
+    """A store refused a call, or kept failing."""
+
+
+class NotFound(StorageError):
+    """There is no such file."""
+
+
+class EngineError(ProviderError):
+    """The engine didn't start, or kept dying."""
+
+
+class EngineRefused(EngineError):
+    """The engine would refuse every row, as for a wrong key or model name."""
+
+    retryable = False
+
+
+class TooManyErrors(ProviderError):
+    """More rows failed than ``max_error_rate`` allows."""
+
+    def __init__(self, message: str, *, retryable: bool = True) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class Stopped(ProviderError):
+    """The run was told to stop."""
+
+    def __init__(self, signum: int = signal.SIGTERM) -> None:
+        super().__init__(signum)
+        self.signum = signum
+        self.exit_status = 128 + signum
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signum).name}. Finished rows are kept: run it again to resume."
+
+
+class EvalGateFailed(ProviderError):
+    """An eval's verdict is not ``passed``."""
+
+    exit_status = 3
+    retryable = False
+
+    def __init__(self, message: str, summary: dict[str, object] | None = None, report: str | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary or {}
+        self.report = report
+
+
+class RowFailed(Exception):
+    """One request failed. A passing kind is tried again; what remains becomes the row's error."""
+
+    def __init__(self, kind: ErrorKind, message: str) -> None:
+        super().__init__(message)
+        self.error = RowError(kind, message[:2000])
+
+
+class Overloaded(RowFailed):
+    """The engine has no room now. That lowers the concurrency, and costs the row no attempt."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__("unavailable", message)
+        self.retry_after = retry_after
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest of the known names, or all of them where none is close."""
+    names = {candidate.casefold(): candidate for candidate in known}
+    if close := difflib.get_close_matches(name.casefold(), names, n=1):
+        return f"Did you mean {names[close[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(names.values())[:50])}."
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an optional package: turn its absence into an error that names the extra."""
+    try:
+        yield
+    except ImportError as error:
+        raise InvalidJob(
+            f"{purpose} needs the {extra!r} extra ({error}). Install airflow-llm-provider[{extra}] on this worker."
+        ) from error

@@ -1,0 +1,200 @@
+"""What the layers say to each other: a request, an answer, a launch, a client, a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+Mode = Literal["chat", "completion", "embedding", "loglikelihood"]
+Accelerator = Literal["gpu", "tpu", "cpu"]
+ErrorKind = Literal["invalid_input", "too_long", "rejected", "invalid_output", "crashed_engine", "timeout", "unavailable"]
+Message = dict[str, Any]
+
+PASSING_KINDS = frozenset({"timeout", "unavailable"})
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """One question for an engine."""
+
+    mode: Mode
+    #: Messages in ``chat`` mode, and text in the others.
+    prompt: str | list[Message]
+    #: Checked options under OpenAI's names. Many requests share one mapping, so nobody changes it.
+    sampling: Mapping[str, Any]
+    #: In ``loglikelihood`` mode, the text to score after the prompt.
+    continuation: str | None = None
+
+
+class RowError(msgspec.Struct, frozen=True, gc=False):
+    """Why a row has no answer."""
+
+    kind: ErrorKind
+    message: str
+
+    @property
+    def passing(self) -> bool:
+        """Whether asking again, with nothing changed, may help."""
+        return self.kind in PASSING_KINDS
+
+
+class ToolCall(msgspec.Struct, frozen=True, gc=False):
+    id: str | None
+    name: str | None
+    arguments: str | None
+
+
+class TokenLogprob(msgspec.Struct, frozen=True, gc=False):
+    token: str
+    #: None where the engine gave no finite number.
+    logprob: float | None
+    top: list[TokenLogprob] = []
+
+
+class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What came of one request. Whatever the engine didn't say is None. The journal stores these by field name."""
+
+    text: str | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    logprobs: list[TokenLogprob] | None = None
+    loglikelihood: float | None = None
+    #: Packed float32 values, an eighth of the memory of a list.
+    embedding: bytes | None = None
+    input_truncated: bool = False
+    error: RowError | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Login:
+    """An Airflow Connection as plain values."""
+
+    conn_id: str
+    conn_type: str | None = None
+    host: str | None = None
+    port: int | None = None
+    schema: str | None = None
+    login: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)
+    extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where one replica is to run, as the engine itself will see it."""
+
+    #: A name on the hub, or a folder. Requests name the engine's own ``model``, which may differ from this.
+    model: str
+    revision: str | None
+    host: str
+    port: int
+    #: The first of ``Engine.spare_ports`` further free ports, which follow ``port`` without a gap.
+    spare_port: int
+    api_key: str = field(repr=False)
+    accelerator: Accelerator
+    #: The leased devices, by the numbers under which the engine's machine or container knows them.
+    devices: tuple[int, ...]
+    tensor_parallel: int
+    #: A private folder that is removed with the engine.
+    scratch: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How to start an engine."""
+
+    #: The part of the command line that a runtime's ``command`` replaces. Found in the venv, then on PATH.
+    program: Sequence[str]
+    args: Sequence[str]
+    #: Set over the inherited environment; None removes a variable. Secrets go here and never in ``args``.
+    env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """Where one replica listens."""
+
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: For reading the model's tokenizer: its name on the hub or its folder, its revision, and the hub's token.
+    tokenizer: str = ""
+    revision: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """What a ready engine says of itself."""
+
+    version: str | None = None
+    #: Tokens of prompt and answer together.
+    context_length: int | None = None
+    #: Requests beyond this many are refused.
+    max_requests: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """One reading of an engine's gauges."""
+
+    running: int | None = None
+    waiting: int | None = None
+    #: The share of the KV cache in use, from 0 to 1.
+    cache_usage: float | None = None
+    #: Any counter that rises while the engine works.
+    tokens: float | None = None
+
+
+class Client(Protocol):
+    """One replica's protocol. ``wire.base.BaseClient`` explains each method."""
+
+    chunks: int
+
+    async def send(self, request: Request) -> Answer: ...
+    async def embed(self, requests: Sequence[Request]) -> list[Answer]: ...
+    async def count_tokens(self, request: Request) -> int: ...
+    async def healthy(self) -> bool: ...
+    async def load(self) -> Load | None: ...
+
+
+class Replica(Protocol):
+    """One engine of a pool."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def owned(self) -> bool:
+        """Whether we started it, and so can restart it and know when it died."""
+
+    @property
+    def client(self) -> Client: ...
+
+    @property
+    def about(self) -> About: ...
+
+    async def ready(self) -> None:
+        """Start it if it isn't running, and return once a real request has succeeded."""
+
+    async def exited(self) -> str:
+        """Wait until it ends by itself, and say how."""
+
+    async def stop(self) -> None:
+        """End it and all its children. ``ready`` starts it again."""
+
+    def last_words(self) -> str:
+        """Its last log lines, with a hint where the cause is a known one."""
+
+
+class Pool(Protocol):
+    """The replicas that serve one model."""
+
+    async def replicas(self) -> Sequence[Replica]:
+        """Take the devices, the first time, and return the replicas, which may not have started yet."""

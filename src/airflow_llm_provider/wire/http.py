@@ -1,0 +1,166 @@
+"""JSON over HTTP, for the protocols that use it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from airflow_llm_provider.engines.base import Engine
+from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed
+from airflow_llm_provider.types import Endpoint
+from airflow_llm_provider.wire.base import BaseClient
+
+T = TypeVar("T")
+
+_QUICK = aiohttp.ClientTimeout(total=10)
+_SURROGATES = re.compile("[\ud800-\udfff]")
+_TOO_LONG = re.compile(
+    r"context.(length|size|window)|maximum model length|max_model_len|too long|too many tokens|longer than"
+    r"|must (have less than|be <=) \d+",
+    re.IGNORECASE,
+)
+
+
+class HttpClient(BaseClient):
+    """A pool of keep-alive connections to one replica, and the meaning of its status codes."""
+
+    health_path = "/health"
+
+    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+        super().__init__(engine, endpoint)
+        self.root = endpoint.url.rstrip("/")
+        headers = {"Content-Type": "application/json", **endpoint.headers}
+        if endpoint.api_key:
+            headers["Authorization"] = f"Bearer {endpoint.api_key}"
+        self._session = aiohttp.ClientSession(
+            # uvicorn closes idle connections after 5 s, so we let go of them first.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=60),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=headers,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def healthy(self) -> bool:
+        try:
+            async with self._session.get(self.root + self.health_path, timeout=_QUICK, allow_redirects=False) as reply:
+                return reply.status not in (500, 502, 503, 504)
+        except TimeoutError:
+            return True
+        except aiohttp.ClientError:
+            return False
+
+    async def post(self, url: str, body: object) -> tuple[bytes, Mapping[str, str]]:
+        """The body and headers of a successful reply."""
+        try:
+            async with await self._open(url, body) as reply:
+                return await reply.read(), reply.headers
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from error
+
+    async def events(self, url: str, body: object) -> AsyncIterator[bytes]:
+        """The data of each server-sent event."""
+        try:
+            async with await self._open(url, body) as reply:
+                async for line in reply.content:
+                    if line.startswith(b"data:"):
+                        self.chunks += 1
+                        yield line[5:].strip()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from error
+
+    async def get(self, url: str) -> bytes | None:
+        """The body of a page that the engine may not have."""
+        try:
+            async with self._session.get(url, timeout=_QUICK, allow_redirects=False) as reply:
+                return await reply.read() if reply.status == 200 else None
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+
+    async def get_json(self, url: str, shape: type[T]) -> T | None:
+        try:
+            return decode(await self.get(url) or b"", shape)
+        except RowFailed:
+            return None
+
+    def failure(self, status: int, message: str, headers: Mapping[str, str]) -> Exception:
+        """What a reply other than 200 means for the row, or for the run."""
+        said = f"HTTP {status}: {message}"
+        if status in (401, 403):
+            return EngineRefused(f"{self.root} refused the API key ({said}). Check the Connection's password.")
+        if status in (404, 405) or 300 <= status < 400:
+            return EngineRefused(
+                f"{self.root} doesn't serve {str(self.engine.model)!r} on this route ({said}). "
+                "Check the model's name, the URL and the job's mode."
+            )
+        if status == 429:
+            wait = headers.get("Retry-After", "")
+            return Overloaded(said, float(wait) if wait.isdecimal() else None)
+        if status in (408, 504):
+            return RowFailed("timeout", said)
+        if status >= 500:
+            return RowFailed("unavailable", said)
+        return RowFailed("too_long" if status == 413 or _TOO_LONG.search(message) else "rejected", said)
+
+    async def _open(self, url: str, body: object) -> aiohttp.ClientResponse:
+        data = msgspec.json.encode(body)
+        try:
+            reply = await self._session.post(url, data=data, allow_redirects=False)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            # A server may close an idle connection just as it is reused. That is no fault of the row.
+            reply = await self._session.post(url, data=data, allow_redirects=False)
+        if reply.status == 200:
+            return reply
+        async with reply:
+            message = error_message(await reply.read())
+        for secret in filter(None, (self.endpoint.api_key, *self.endpoint.headers.values())):
+            message = message.replace(secret, "***")
+        raise self.failure(reply.status, message, reply.headers)
+
+    def _unreachable(self, error: Exception) -> RowFailed:
+        # A ClientResponseError's repr holds the request's headers, and so the key.
+        return RowFailed("unavailable", f"{self.root} gave no reply: {str(error) or type(error).__name__}")
+
+
+def decode(data: bytes, shape: type[T]) -> T:
+    """A reply as a typed value. Broken text becomes U+FFFD, and a number that isn't finite becomes None."""
+    try:
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            loose = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+            return msgspec.json.decode(_SURROGATES.sub("\ufffd", json.dumps(loose, ensure_ascii=False)), type=shape)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise RowFailed("unavailable", f"The reply is not what the protocol says ({error}): {data[:200]!r}") from error
+
+
+def error_message(data: bytes) -> str:
+    """The message in an error's body, whichever of the usual shapes it has."""
+    try:
+        found: Any = decode(data, object)
+    except RowFailed:
+        found = data.decode(errors="replace").strip()
+    while isinstance(found, dict) and (inner := found.get("error") or found.get("message") or found.get("detail")):
+        found = inner
+    return str(found)[:1000]
+
+
+def gauges(page: bytes, names: tuple[str, ...]) -> dict[str, float]:
+    """The named Prometheus samples, each summed over its labels."""
+    # The parser is slow, and vLLM's page has about a thousand lines.
+    wanted = "\n".join(line for line in page.decode(errors="replace").splitlines() if line.startswith(names))
+    sums: dict[str, float] = {}
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            if sample.name in names and math.isfinite(sample.value):
+                sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return sums

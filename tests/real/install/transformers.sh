@@ -1,0 +1,3 @@
+# `transformers serve` on the CPU build of torch.
+$UV venv -q --allow-existing --python "$PYTHON" "$1"
+$UV pip install -q -p "$1" $CPU_TORCH 'transformers[serving]==5.27.1'
