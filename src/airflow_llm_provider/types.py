@@ -10,7 +10,9 @@ import msgspec
 
 Mode = Literal["chat", "completion", "embedding", "loglikelihood"]
 Accelerator = Literal["gpu", "tpu", "cpu"]
-ErrorKind = Literal["invalid_input", "too_long", "rejected", "invalid_output", "crashed_engine", "timeout", "unavailable"]
+ErrorKind = Literal[
+    "invalid_input", "too_long", "rejected", "invalid_output", "crashed_engine", "timeout", "unavailable"
+]
 Message = dict[str, Any]
 
 PASSING_KINDS = frozenset({"timeout", "unavailable"})
@@ -64,7 +66,8 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     logprobs: list[TokenLogprob] | None = None
-    loglikelihood: float | None = None
+    #: One from a client, and one for each choice in a row's result.
+    loglikelihoods: list[float] | None = None
     #: Packed float32 values, an eighth of the memory of a list.
     embedding: bytes | None = None
     input_truncated: bool = False

@@ -1,0 +1,1 @@
+"""A pool of replicas: their devices, ports, start, readiness and end."""

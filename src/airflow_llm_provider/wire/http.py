@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
@@ -23,7 +23,7 @@ _QUICK = aiohttp.ClientTimeout(total=10)
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|maximum model length|max_model_len|too long|too many tokens|longer than"
-    r"|must (have less than|be <=) \d+",
+    r"|must (have less than|be <=) \d+|The prompt has \d+ tokens",
     re.IGNORECASE,
 )
 
@@ -67,7 +67,7 @@ class HttpClient(BaseClient):
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from error
 
-    async def events(self, url: str, body: object) -> AsyncIterator[bytes]:
+    async def events(self, url: str, body: object) -> AsyncGenerator[bytes, None]:
         """The data of each server-sent event."""
         try:
             async with await self._open(url, body) as reply:

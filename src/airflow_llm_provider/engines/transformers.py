@@ -1,0 +1,50 @@
+"""Hugging Face Transformers' own server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.types import Launch, Site
+
+# Left to itself on a CPU, it sizes its cache by the machine's whole memory.
+_CPU_LIMITS = {"--cb-num-blocks": 128, "--cb-block-size": 128, "--cb-max-batch-tokens": 256}
+
+
+@dataclass(kw_only=True)
+class Transformers(Engine):
+    """``transformers serve`` with continuous batching: slower than vLLM, but it runs nearly anywhere.
+
+    :param dtype: The type of the weights. By default the model's own on a GPU, and ``float32`` on a CPU.
+    :param quantization: ``bnb-4bit`` or ``bnb-8bit``.
+    """
+
+    kind = "transformers"
+    protocol = "transformers"
+    sampling = frozenset(
+        {"chat_template_kwargs", "extra_body", "max_tokens", "stop", "temperature", "tools", "top_k", "top_p"}
+    )
+    install_hint = "pip install torch 'transformers[serving]'"
+
+    dtype: str | None = field(default=None, metadata=CHANGES_ANSWERS)
+    quantization: str | None = field(default=None, metadata=CHANGES_ANSWERS)
+
+    def check(self) -> None:
+        super().check()
+        if ignored := sorted(self.chosen().keys() & {"tensor_parallel", "tokenizer"}):
+            raise InvalidJob(f"Transformers would ignore {', '.join(ignored)}. Leave that out, or use VLLM.")
+
+    def launch(self, site: Site) -> Launch:
+        on_cpu = site.accelerator == "cpu"
+        options = {
+            "--host": site.host,
+            "--port": site.port,
+            "--dtype": self.dtype or ("float32" if on_cpu else None),
+            "--quantization": self.quantization,
+            "--continuous-batching": True,
+            "--log-level": "warning",
+            **({"--device": "cpu", **_CPU_LIMITS} if on_cpu else {}),
+        }
+        model = f"{site.model}@{site.revision}" if site.revision else site.model
+        return Launch(program=["transformers"], args=["serve", model, *flags(options), *self.args])

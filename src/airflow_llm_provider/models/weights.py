@@ -1,0 +1,67 @@
+"""Which weights a model's name stands for today."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.runtimes import Remote
+from airflow_llm_provider.types import Login
+
+log = logging.getLogger(__name__)
+
+_SAMPLES, _SAMPLE_BYTES = 32, 32_768
+
+
+def is_hub_name(model: str) -> bool:
+    return not (model.startswith(("/", ".", "~")) or "://" in model or os.path.exists(model))
+
+
+def hub_token(engine: Engine, logins: Mapping[str, Login]) -> str | None:
+    return logins[engine.hf_conn_id].password if engine.hf_conn_id else None
+
+
+def identify(engine: Engine, logins: Mapping[str, Login]) -> str | None:
+    """The commit of a model on the Hub, or a digest of a model's files. None where that can't be known."""
+    model = str(engine.model)
+    if isinstance(engine.runtime, Remote):
+        return engine.revision
+    if is_hub_name(model):
+        return _commit(model, engine.revision, hub_token(engine, logins)) or engine.revision
+    return _digest(Path(model).expanduser())
+
+
+def _commit(model: str, revision: str | None, token: str | None) -> str | None:
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.model_info(model, revision=revision, token=token, timeout=10).sha
+    except Exception as error:  # Whatever the Hub says, the engine may still find the model, in its cache or elsewhere.
+        reason = str(error).strip().partition("\n")[0]
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    except ValueError:
+        cached = None
+    if isinstance(cached, str):
+        return Path(cached).parent.name
+    log.warning("The Hub gave no commit for %s (%s), so a change of its weights can't be noticed.", model, reason)
+    return None
+
+
+def _digest(path: Path) -> str | None:
+    """Of names, sizes and samples of the content. Times would differ between two workers' copies of one model."""
+    if not path.exists():
+        return None
+    digest = hashlib.sha256()
+    for file in [path] if path.is_file() else sorted(path.iterdir()):
+        if file.is_file() and not file.name.startswith("."):
+            size = file.stat().st_size
+            digest.update(f"{file.name}\0{size}\0".encode())
+            with file.open("rb") as content:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    digest.update(os.pread(content.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()[:40]

@@ -1,0 +1,73 @@
+"""An engine's output: always drained, shown in the task's log, and kept for when it fails."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import IO
+
+log = logging.getLogger("airflow_llm_provider.engine")
+
+_LINE_LIMIT = 4000
+_BURST, _LINES_A_SECOND = 2000, 20
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_HINTS = {
+    r"out of memory|OutOfMemory|RESOURCE_EXHAUSTED|available KV cache memory|No available memory|Free memory on device": (
+        "It ran out of memory. Shorten the context (max_model_len), raise tensor_parallel, use a quantised model, "
+        "or see what else holds the device."
+    ),
+    r"gated repo|GatedRepo|Access to model \S+ is restricted": (
+        "The model is gated. Accept its licence on the Hub, and give a token through hf_conn_id or HF_TOKEN."
+    ),
+    r"RepositoryNotFound|RevisionNotFound|Repository Not Found|not a valid model identifier|Invalid repository ID"
+    r"|couldn't connect to 'https://huggingface": (
+        "The model wasn't found. Check its name and revision. A private one needs hf_conn_id or HF_TOKEN."
+    ),
+    r"address already in use|EADDRINUSE": "A port that it needs is taken. Run the task again, or stop what holds it.",
+    r"ModuleNotFoundError|No module named|command not found": (
+        "Its installation lacks something. Install the engine in the runtime's venv or image."
+    ),
+    r"unrecognized arguments|No such option|unexpected argument": (
+        "It doesn't know one of its flags. Check args against the engine's version."
+    ),
+    r"No space left on device": "The disk or /dev/shm is full. Free some, or raise the runtime's shm_size.",
+}
+
+
+class EngineLog:
+    def __init__(self, name: str, secrets: Iterable[str | None]) -> None:
+        self._name = name
+        self._secrets = [secret for secret in secrets if secret]
+        # The cause often stands far above the last traceback.
+        self._recent: deque[str] = deque(maxlen=500)
+
+    def drain(self, output: IO[str]) -> None:
+        """Read to the end. A flood is thinned, so that neither the engine nor the task waits for the log."""
+        allowance, last, dropped = float(_BURST), time.monotonic(), 0
+        with output:
+            while raw := output.readline(1 << 20):
+                for secret in self._secrets:
+                    raw = raw.replace(secret, "***")
+                if not (line := _COLOURS.sub("", raw[:_LINE_LIMIT]).rstrip()):
+                    continue
+                self._recent.append(line)
+                now = time.monotonic()
+                allowance, last = min(_BURST, allowance + (now - last) * _LINES_A_SECOND), now
+                if allowance < 1:
+                    dropped += 1
+                    continue
+                log.info("[%s] %s%s", self._name, f"({dropped} lines left out) " if dropped else "", line)
+                allowance, dropped = allowance - 1, 0
+
+    def last_words(self) -> str:
+        lines = list(self._recent)
+        shown = "\n".join(f"  | {line[:400]}" for line in lines[-20:])
+        words = f"Its last log lines:\n{shown}" if lines else "It logged nothing."
+        for pattern, hint in _HINTS.items():
+            if cause := next((line for line in reversed(lines) if re.search(pattern, line, re.IGNORECASE)), None):
+                earlier = "" if cause in lines[-20:] else f"\nEarlier:\n  | {cause[:400]}"
+                return f"{words}{earlier}\nHint: {hint}"
+        return words

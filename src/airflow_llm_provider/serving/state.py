@@ -1,0 +1,57 @@
+"""What the tasks on one worker share: records of running engines, and locks on ports and devices."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+from pathlib import Path
+from typing import Self
+
+from airflow_llm_provider.errors import EngineError
+
+
+def _root() -> Path:
+    # Not TMPDIR, which two tasks on one worker may set differently.
+    return Path(os.environ.get("AIRFLOW_LLM_STATE_DIR", "/tmp"))
+
+
+def private_folder() -> Path:
+    """Holds this user's engines' records. The next run acts on those, so nobody else may write there."""
+    folder = _root() / f"airflow-llm-{os.getuid()}"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or stat.S_IMODE(found.st_mode) & 0o022:
+        raise EngineError(f"{folder} can be written by another user. Remove it, or set AIRFLOW_LLM_STATE_DIR.")
+    return folder
+
+
+class Lock:
+    """An exclusive claim on a name, across the worker's users. It ends when all who hold its descriptor have."""
+
+    def __init__(self, name: str) -> None:
+        folder = _root() / "airflow-llm-locks"
+        try:
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        except FileExistsError:
+            pass
+        try:
+            self.fd = os.open(folder / name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            os.fchmod(self.fd, 0o666)
+        except FileExistsError:  # With O_CREAT, Linux refuses another user's file in a shared folder.
+            self.fd = os.open(folder / name, os.O_RDWR | os.O_NOFOLLOW)
+
+    def take(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        os.close(self.fd)

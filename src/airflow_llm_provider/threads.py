@@ -1,0 +1,174 @@
+"""The event loop runs off the main thread, which only waits, and so is always free for a signal or a timeout.
+
+On the main thread, asyncio can swallow the exception that Airflow's timeout raises, and the task would succeed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import resource
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future, wait
+from types import FrameType
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from airflow_llm_provider.errors import Stopped
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Airflow sends SIGKILL 5 s after SIGTERM.
+_WIND_DOWN_SECONDS = 4.0
+THREAD_NAME = "airflow-llm"
+
+
+class Stop:
+    """Whether the run was told to stop. Once it was, it can't end as a success."""
+
+    def __init__(self) -> None:
+        self.signum: int | None = None
+
+    def request(self, signum: int = signal.SIGTERM) -> None:
+        self.signum = self.signum or signum
+
+    def check(self) -> None:
+        if self.signum:
+            raise Stopped(self.signum)
+
+    @contextlib.contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """Make SIGTERM raise. Airflow's own handler only calls ``on_kill``, and lets the task go on."""
+        previous = signal.getsignal(signal.SIGTERM)
+
+        def handle(signum: int, frame: FrameType | None) -> None:
+            repeated = self.signum is not None
+            self.request(signum)
+            if callable(previous):
+                previous(signum, frame)
+            if not repeated:  # A second signal must not cut the clean-up short.
+                self.check()
+
+        self.check()
+        with contextlib.ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handle)
+                restore.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
+            yield
+        self.check()
+
+
+class Loop:
+    """An event loop in a thread of its own."""
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._deadline = 0.0
+
+    def __enter__(self) -> Self:
+        import uvloop
+
+        _allow_many_sockets()
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name=THREAD_NAME, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(0.5)
+        if not self._thread.is_alive():
+            self._loop.close()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Background[T]:
+        return Background(self._loop, work)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """The coroutine's result. Whatever interrupts the wait cancels the coroutine."""
+        running = self.start(work)
+        try:
+            while not wait([running.outcome], timeout=0.05).done:
+                self._stop.check()
+        except BaseException:
+            self.end(running)
+            raise
+        return running.outcome.result()
+
+    def end(self, work: Background[Any]) -> None:
+        """Cancel it, and give it a moment to clean up. All that one signal ends share that moment."""
+        work.cancel()
+        if not (self._stop.signum and self._deadline):
+            self._deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        wait([work.outcome], timeout=max(0, self._deadline - time.monotonic()))
+
+
+class Background(Generic[T]):
+    """A coroutine on the loop. Unlike with asyncio's own future, its outcome comes only after its clean-up."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
+        self.outcome: Future[T] = Future()
+        self.cancel = asyncio.run_coroutine_threadsafe(self._report(work), loop).cancel
+
+    async def _report(self, work: Coroutine[Any, Any, T]) -> None:
+        try:
+            self.outcome.set_result(await work)
+        except BaseException as error:
+            self.outcome.set_exception(error)
+
+
+def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """Call it in a daemon thread. An executor's threads would hold the process until a stuck call returns."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, name=THREAD_NAME, daemon=True).start()
+    return outcome
+
+
+async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Await a blocking call."""
+    return await asyncio.wrap_future(in_thread(function, *args, **kwargs))
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], width: int = 16) -> Iterator[R]:
+    """``map``, with up to ``width`` calls under way at once."""
+    calls: deque[Future[R]] = deque()
+    for item in items:
+        calls.append(in_thread(function, item))
+        if len(calls) == width:
+            yield calls.popleft().result()
+    while calls:
+        yield calls.popleft().result()
+
+
+async def first_of(*works: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled, and have ended when this returns."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended = [task for task in tasks if task in done]
+        return next((task for task in ended if task.exception()), ended[0]).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight holds a socket, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 < soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS allows less than its hard limit says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
