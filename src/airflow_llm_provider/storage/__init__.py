@@ -1,0 +1,7 @@
+"""Open, list and delete files by URL, on a local disk, S3, Google Cloud Storage or Azure Blob Storage."""
+
+from airflow_llm_provider.storage.base import Entry
+from airflow_llm_provider.storage.facade import Storage
+from airflow_llm_provider.storage.urls import join, normalise
+
+__all__ = ["Entry", "Storage", "join", "normalise"]

@@ -1,0 +1,138 @@
+"""Azure Blob Storage. A Connection is read as Airflow's Microsoft Azure provider reads it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+import smart_open.azure
+from azure.core import MatchConditions, exceptions
+from azure.core.credentials import AzureSasCredential
+from azure.identity import ClientSecretCredential, DefaultAzureCredential
+from azure.storage.blob import BlobServiceClient
+
+from airflow_llm_provider.storage import base
+from airflow_llm_provider.storage.base import Entry, Fault
+from airflow_llm_provider.storage.urls import Place
+from airflow_llm_provider.types import Login
+
+# smart-open gives every upload the same block ids, so two writers of one blob stay apart only within one block.
+_BLOCK = 256 << 20
+_PASSED_ON = ("proxies", "connection_verify", "api_version")
+
+# The SDK and smart-open log each request at INFO, which would bury a task's log.
+_requests_log = logging.getLogger(f"{__name__}.requests")
+for _noisy in (_requests_log, logging.getLogger("smart_open.azure")):
+    _noisy.setLevel(logging.WARNING)
+
+
+class Azure:
+    def __init__(self, login: Login | None, account: str) -> None:
+        try:
+            self._client = _client(login, account)
+        except ValueError as error:
+            raise base.refusal(login, f"can't be used for Azure Blob Storage: {error}") from None
+        if account and account != self._client.account_name:
+            raise base.refusal(login, f"is for the account {self._client.account_name!r}, and the URL for {account!r}")
+
+    def stat(self, place: Place) -> Entry | None:
+        blob = self._client.get_blob_client(place.bucket, place.key).get_blob_properties()
+        return None if _is_folder(blob) else Entry.of(place, place.key, blob.size, blob.etag)
+
+    def page(self, place: Place, prefix: str, token: str | None) -> tuple[list[Entry], str | None]:
+        container = self._client.get_container_client(place.bucket)
+        pages: Any = container.list_blobs(prefix or None, ["metadata"], results_per_page=base.PAGE_SIZE).by_page(token)
+        entries = [Entry.of(place, blob.name, blob.size, blob.etag) for blob in next(pages) if not _is_folder(blob)]
+        return entries, pages.continuation_token
+
+    def get(self, place: Place, span: range | None = None, version: str | None = None) -> bytes:
+        part: dict[str, Any] = {}
+        if span:
+            part = {"offset": span.start, "length": len(span)}
+            part |= {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
+        blob = self._client.get_blob_client(place.bucket, place.key)
+        data: bytes = blob.download_blob(decompress=False, **part).readall()
+        return data
+
+    def put(self, place: Place, data: IO[bytes], size: int) -> None:
+        with smart_open.azure.open(place.bucket, place.key, "wb", client=self._client, min_part_size=_BLOCK) as file:
+            shutil.copyfileobj(data, file, 1 << 20)
+
+    def delete(self, place: Place) -> None:
+        self._client.get_blob_client(place.bucket, place.key).delete_blob(delete_snapshots=None)
+
+    def judge(self, error: BaseException) -> Fault | None:
+        if isinstance(error, exceptions.ServiceRequestError | exceptions.ServiceResponseError):
+            return Fault.UNREACHABLE
+        if isinstance(error, exceptions.ClientAuthenticationError):
+            return Fault.DENIED
+        if isinstance(error, exceptions.HttpResponseError):
+            code = getattr(error, "error_code", None)
+            if code == "ContainerNotFound":
+                return Fault.NO_BUCKET
+            # Another writer's commit discards our block. An error with no failing status is a body cut short.
+            if code == "InvalidBlockList" or (error.status_code or 0) < 300:
+                return Fault.BUSY
+            return Fault.of_status(error.status_code)
+        return Fault.OTHER if isinstance(error, exceptions.AzureError) else None
+
+
+def _is_folder(blob: Any) -> bool:
+    """With a hierarchical namespace, a folder is listed as an empty blob."""
+    return any(key.lower() == "hdi_isfolder" and value == "true" for key, value in (blob.metadata or {}).items())
+
+
+def _client(login: Login | None, account: str) -> BlobServiceClient:
+    extra = base.options(login, ("wasb", "adls"), ("certificate_path", "certificate_data", "credential"))
+    settings = {
+        "retry_total": 0,
+        "connection_timeout": base.CONNECT_TIMEOUT,
+        "read_timeout": base.READ_TIMEOUT,
+        "logger": _requests_log,
+        **{name: extra[name] for name in _PASSED_ON if name in extra},
+    }
+    secret = extra.get("connection_string") if login else os.environ.get("AZURE_STORAGE_CONNECTION_STRING")
+    if secret:
+        return BlobServiceClient.from_connection_string(secret, **settings)
+    if login is None:
+        if not (account := account or os.environ.get("AZURE_STORAGE_ACCOUNT", "")):
+            raise ValueError("no account is named. Give a Connection, or set AZURE_STORAGE_ACCOUNT")
+        credential = os.environ.get("AZURE_STORAGE_KEY") or DefaultAzureCredential()
+        return BlobServiceClient(f"https://{account}.blob.core.windows.net", credential, **settings)
+    if extra.get("sas_token", "").startswith(("https://", "http://")):
+        return BlobServiceClient(extra["sas_token"], **settings)
+    return BlobServiceClient(_account_url(login, extra, account), _credential(login, extra), **settings)
+
+
+def _account_url(login: Login, extra: dict[str, Any], account: str) -> str:
+    host: str = extra.get("account_url") or login.host or ""
+    if "://" not in host and "." not in host:
+        # A bare host is the account's name in an 'adls' Connection, and beside a service principal's id.
+        own = None if "tenant_id" in extra else login.login
+        if not (name := (host or own if login.conn_type == "adls" else own or host) or account):
+            raise ValueError("it names no storage account")
+        return f"https://{name}.blob.core.windows.net"
+    url = urlsplit(host if "://" in host else f"https://{host}")
+    port = f":{login.port}" if login.port and not url.port else ""
+    return url._replace(netloc=url.netloc.replace(".dfs.", ".blob.") + port).geturl()
+
+
+def _credential(login: Login, extra: dict[str, Any]) -> Any:
+    if tenant := extra.get("tenant_id"):
+        config = extra.get("client_secret_auth_config", {})
+        return ClientSecretCredential(tenant, login.login or "", login.password or "", **config)
+    if "shared_access_key" in extra:
+        return extra["shared_access_key"]
+    if "sas_token" in extra:
+        return AzureSasCredential(extra["sas_token"])
+    if key := login.password or extra.get("account_key"):
+        return key
+    identity = {
+        name: extra[name] for name in ("managed_identity_client_id", "workload_identity_tenant_id") if name in extra
+    }
+    if tenant := identity.get("workload_identity_tenant_id"):
+        identity["additionally_allowed_tenants"] = [tenant]
+    return DefaultAzureCredential(**identity)

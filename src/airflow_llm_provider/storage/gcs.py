@@ -1,0 +1,133 @@
+"""Google Cloud Storage. A Connection is read as Airflow's Google provider reads it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from typing import IO, Any
+
+import google.api_core.exceptions
+import google.auth
+import google.auth.credentials
+import google.auth.exceptions
+import google.auth.impersonated_credentials
+import google.cloud.storage
+import google.cloud.storage.exceptions
+import google.oauth2.service_account
+import requests
+import smart_open.gcs
+import urllib3.exceptions
+
+from airflow_llm_provider.storage import base
+from airflow_llm_provider.storage.base import Entry, Fault
+from airflow_llm_provider.storage.urls import Place
+from airflow_llm_provider.types import Login
+
+_ONE_TRY: dict[str, Any] = {"timeout": (base.CONNECT_TIMEOUT, base.READ_TIMEOUT), "retry": None}
+_KEYS = ("key_path", "keyfile_dict", "credential_config_file", "is_anonymous")
+
+
+class GCS:
+    """An object's generation serves as its ETag: that one also changes with the metadata."""
+
+    def __init__(self, login: Login | None) -> None:
+        extra = base.options(login, ("google_cloud_platform",), ("key_secret_name", "idp_issuer_url"))
+        if len(given := [name for name in _KEYS if extra.get(name)]) > 1:
+            raise base.refusal(login, f"sets both {given[0]!r} and {given[1]!r}: keep one")
+        try:
+            credentials = _credentials(extra)
+        except (google.auth.exceptions.GoogleAuthError, OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error.args[0])
+            raise base.refusal(login, f"gives no usable Google credentials: {cause}") from None
+        endpoint = {"api_endpoint": extra["endpoint_url"]} if "endpoint_url" in extra else None
+        # Objects belong to no project, and None would send the client looking for one.
+        self._client = google.cloud.storage.Client(extra.get("project", "-"), credentials, client_options=endpoint)
+        self._client._http.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=base.CONNECTIONS))
+
+    def _blob(self, place: Place) -> Any:
+        return self._client.bucket(place.bucket).blob(place.key)
+
+    def stat(self, place: Place) -> Entry | None:
+        blob = self._blob(place)
+        blob.reload(**_ONE_TRY)
+        return Entry.of(place, place.key, blob.size, blob.generation)
+
+    def page(self, place: Place, prefix: str, token: str | None) -> tuple[list[Entry], str | None]:
+        blobs = self._client.list_blobs(
+            place.bucket, prefix=prefix, page_token=token, page_size=base.PAGE_SIZE, **_ONE_TRY
+        )
+        entries = [Entry.of(place, blob.name, blob.size, blob.generation) for blob in next(blobs.pages)]
+        return entries, blobs.next_page_token
+
+    def get(self, place: Place, span: range | None = None, version: str | None = None) -> bytes:
+        blob = self._blob(place)
+        part = {"start": span.start, "end": span.stop - 1, "if_generation_match": version} if span else {}
+        data: bytes = blob.download_as_bytes(raw_download=True, checksum=None, **part, **_ONE_TRY)
+        return data
+
+    def put(self, place: Place, data: IO[bytes], size: int) -> None:
+        file: Any = smart_open.gcs.open(place.bucket, place.key, "wb", client=self._client, blob_open_kwargs=_ONE_TRY)
+        try:
+            shutil.copyfileobj(data, file, 1 << 20)
+            file.close()
+        except BaseException:
+            # Left open, the writer would upload what it holds when it is collected, perhaps over newer content.
+            with suppress(Exception):
+                file._buffer.close()
+            raise
+
+    def delete(self, place: Place) -> None:
+        self._blob(place).delete(**_ONE_TRY)
+
+    def judge(self, error: BaseException) -> Fault | None:
+        if isinstance(error, google.api_core.exceptions.GoogleAPICallError):
+            return Fault.of_status(error.code)
+        if isinstance(error, google.cloud.storage.exceptions.InvalidResponse):
+            return Fault.of_status(error.response.status_code)
+        if isinstance(error, google.cloud.storage.exceptions.DataCorruption):
+            return Fault.BUSY
+        if isinstance(
+            error,
+            requests.RequestException
+            | urllib3.exceptions.HTTPError
+            | google.auth.exceptions.TransportError
+            | ConnectionError,
+        ):
+            return Fault.UNREACHABLE
+        if isinstance(error, google.auth.exceptions.GoogleAuthError):
+            return Fault.BUSY if error.retryable else Fault.DENIED
+        return None
+
+
+def _credentials(extra: dict[str, Any]) -> Any:
+    if extra.get("is_anonymous") or (not extra and os.environ.get("STORAGE_EMULATOR_HOST")):
+        return google.auth.credentials.AnonymousCredentials()
+    scopes = _listed(extra.get("scope", "https://www.googleapis.com/auth/cloud-platform"))
+    service_account = google.oauth2.service_account.Credentials
+    if "key_path" in extra:
+        credentials = service_account.from_service_account_file(extra["key_path"], scopes=scopes)
+    elif "keyfile_dict" in extra:
+        key = _mapping(extra["keyfile_dict"])
+        # A key pasted into Airflow's form often has its line breaks escaped twice.
+        key["private_key"] = key.get("private_key", "").replace("\\n", "\n")
+        credentials = service_account.from_service_account_info(key, scopes=scopes)
+    elif config := extra.get("credential_config_file"):
+        if isinstance(config, str) and not config.lstrip().startswith("{"):
+            credentials, _ = google.auth.load_credentials_from_file(config, scopes=scopes)
+        else:
+            credentials, _ = google.auth.load_credentials_from_dict(_mapping(config), scopes=scopes)
+    else:
+        credentials, _ = google.auth.default(scopes=scopes)
+    if chain := _listed(extra.get("impersonation_chain", ())):
+        credentials = google.auth.impersonated_credentials.Credentials(credentials, chain[-1], scopes, chain[:-1])
+    return credentials.with_quota_project(extra["quota_project_id"]) if "quota_project_id" in extra else credentials
+
+
+def _listed(value: Any) -> list[str]:
+    return [item.strip() for item in (value.split(",") if isinstance(value, str) else value)]
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return dict(json.loads(value) if isinstance(value, str) else value)

@@ -1,0 +1,145 @@
+"""S3 and compatible servers. A Connection is read as Airflow's Amazon provider reads it."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from typing import IO, Any
+
+import boto3
+import botocore
+import botocore.config
+import botocore.credentials
+import botocore.exceptions
+import botocore.session
+import smart_open.s3
+import urllib3.exceptions
+
+from airflow_llm_provider.storage import base
+from airflow_llm_provider.storage.base import Entry, Fault
+from airflow_llm_provider.storage.urls import Place
+from airflow_llm_provider.types import Login
+
+_ONE_REQUEST = 64 << 20
+_CODES = {
+    "NoSuchBucket": Fault.NO_BUCKET,
+    **dict.fromkeys(("ExpiredToken", "InvalidToken", "InvalidAccessKeyId"), Fault.DENIED),
+    **dict.fromkeys(("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded"), Fault.FULL),
+    **dict.fromkeys(("RequestTimeout", "SlowDown", "Throttling", "OperationAborted", "IncompleteBody"), Fault.BUSY),
+}
+
+
+class S3:
+    def __init__(self, login: Login | None) -> None:
+        try:
+            self._client = _client(login)
+        except (botocore.exceptions.BotoCoreError, TypeError, ValueError) as error:
+            raise base.refusal(login, f"can't be used for S3: {error}") from error
+
+    def stat(self, place: Place) -> Entry | None:
+        head = self._client.head_object(Bucket=place.bucket, Key=place.key)
+        return Entry.of(place, place.key, head["ContentLength"], head.get("ETag"))
+
+    def page(self, place: Place, prefix: str, token: str | None) -> tuple[list[Entry], str | None]:
+        after = {"ContinuationToken": token} if token else {}
+        page = self._client.list_objects_v2(Bucket=place.bucket, Prefix=prefix, MaxKeys=base.PAGE_SIZE, **after)
+        entries = [Entry.of(place, item["Key"], item["Size"], item.get("ETag")) for item in page.get("Contents", ())]
+        return entries, page["NextContinuationToken"] if page.get("IsTruncated") else None
+
+    def get(self, place: Place, span: range | None = None, version: str | None = None) -> bytes:
+        part = {"Range": f"bytes={span.start}-{span.stop - 1}", "IfMatch": f'"{version}"'} if span else {}
+        body = self._client.get_object(Bucket=place.bucket, Key=place.key, **part)["Body"]
+        try:
+            return bytes(body.read())
+        finally:
+            body.close()
+
+    def put(self, place: Place, data: IO[bytes], size: int) -> None:
+        with smart_open.s3.open(
+            place.bucket, place.key, "wb", client=self._client, multipart_upload=size > _ONE_REQUEST
+        ) as file:
+            shutil.copyfileobj(data, file, 1 << 20)
+
+    def delete(self, place: Place) -> None:
+        self._client.delete_object(Bucket=place.bucket, Key=place.key)
+
+    def judge(self, error: BaseException) -> Fault | None:
+        errors = botocore.exceptions
+        if isinstance(error, errors.ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            return _CODES.get(error.response.get("Error", {}).get("Code")) or Fault.of_status(status)
+        if isinstance(error, errors.ConnectionError | errors.HTTPClientError | urllib3.exceptions.HTTPError):
+            return Fault.UNREACHABLE
+        if isinstance(error, errors.IncompleteReadError | errors.FlexibleChecksumError):
+            return Fault.BUSY
+        if isinstance(error, errors.NoCredentialsError):
+            return Fault.DENIED
+        return Fault.OTHER if isinstance(error, errors.BotoCoreError) else None
+
+
+def _client(login: Login | None) -> Any:
+    extra = base.options(login, ("aws", "s3"), ("s3_config_file", "profile", "aws_iam_role", "aws_account_id", "host"))
+    services = extra.get("service_config", {})
+    endpoint = services.get("s3", {}).get("endpoint_url", extra.get("endpoint_url"))
+    if login and login.host and not endpoint and not login.host.rstrip("/").endswith("amazonaws.com"):
+        raise base.refusal(login, "has a host, which an 'aws' Connection doesn't use: set the extra 'endpoint_url'")
+    settings = {
+        "connect_timeout": base.CONNECT_TIMEOUT,
+        "read_timeout": base.READ_TIMEOUT,
+        "max_pool_connections": base.CONNECTIONS,
+        "retries": {"total_max_attempts": 1, "mode": "standard"},
+        # Many compatible servers refuse the checksum trailers that boto3 adds by default.
+        **({"request_checksum_calculation": "when_required"} if endpoint else {}),
+        **extra.get("config_kwargs", {}),
+    }
+    if settings.get("signature_version") == "unsigned":
+        settings["signature_version"] = botocore.UNSIGNED
+    shared = {"config": botocore.config.Config(**settings), "verify": extra.get("verify")}
+    session = boto3.Session(**_identity(login, extra))
+    if login and "role_arn" in extra:
+        sts = {"endpoint_url": services.get("sts", {}).get("endpoint_url"), **shared}
+        session = _in_role(session, login, extra, sts)
+    return session.client("s3", endpoint_url=endpoint, **shared)
+
+
+def _identity(login: Login | None, extra: dict[str, Any]) -> dict[str, Any]:
+    names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "region_name", "profile_name")
+    given = {**extra.get("session_kwargs", {}), **extra}
+    if login and login.login and login.password:
+        given |= {"aws_access_key_id": login.login, "aws_secret_access_key": login.password}
+    halves = [name in given for name in names[:2]]
+    if not all(halves) and (any(halves) or (login and (login.login or login.password))):
+        raise base.refusal(login, "has only half of an access key: it needs both the id and the secret")
+    return {name: given.get(name) for name in names}
+
+
+def _in_role(session: Any, login: Login, extra: dict[str, Any], sts: dict[str, Any]) -> Any:
+    """A session whose credentials are renewed before they expire, however long the run."""
+    method = extra.get("assume_role_method", "assume_role")
+    token_file = extra.get("assume_role_with_web_identity_token_file")
+    by_token = method == "assume_role_with_web_identity" and token_file
+    if method != "assume_role" and not (by_token and extra.get("assume_role_with_web_identity_federation") == "file"):
+        raise base.refusal(login, f"uses {method!r} in a way that is not supported")
+    arguments = {
+        "RoleSessionName": re.sub(r"[^\w+=,.@-]", "", f"Airflow_{login.conn_id}", flags=re.ASCII)[:64],
+        **extra.get("assume_role_kwargs", {}),
+        "RoleArn": extra["role_arn"],
+    }
+    if by_token:
+        sts = {**sts, "config": sts["config"].merge(botocore.config.Config(signature_version=botocore.UNSIGNED))}
+    client = session.client("sts", **sts)
+
+    def assume() -> dict[str, str]:
+        token = {"WebIdentityToken": botocore.utils.FileWebIdentityTokenLoader(token_file)()} if by_token else {}
+        granted = getattr(client, method)(**arguments, **token)["Credentials"]
+        return {
+            "access_key": granted["AccessKeyId"],
+            "secret_key": granted["SecretAccessKey"],
+            "token": granted["SessionToken"],
+            "expiry_time": granted["Expiration"].isoformat(),
+        }
+
+    inner = botocore.session.get_session()
+    # botocore has no public way to give a session credentials that refresh; Airflow's own hook does the same.
+    inner._credentials = botocore.credentials.DeferredRefreshableCredentials(assume, "sts-assume-role")
+    return boto3.Session(botocore_session=inner, region_name=session.region_name)

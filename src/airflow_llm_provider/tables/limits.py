@@ -1,0 +1,30 @@
+"""How much input is too much."""
+
+from __future__ import annotations
+
+from airflow_llm_provider.errors import InvalidInput
+
+ROW_BYTES = 64 << 20
+NESTING = 32
+COLUMNS = 10_000
+SHARDS = 200_000
+#: In a row. A spreadsheet saves at most 1,048,576.
+BLANK_LINES = 2_000_000
+#: What a batch may weigh, unless it is a single row.
+BATCH_BYTES = 8 << 20
+
+
+def row_too_large(where: str) -> InvalidInput:
+    return InvalidInput(f"{where} is larger than the limit of {ROW_BYTES >> 20} MiB for a row. Shorten or remove it.")
+
+
+def too_deep(where: str) -> InvalidInput:
+    return InvalidInput(f"{where} is nested more than {NESTING} levels deep. Flatten it, or store it as JSON text.")
+
+
+def too_wide(where: str) -> InvalidInput:
+    return InvalidInput(f"{where} has more than the limit of {COLUMNS:,} columns. Save only those that you need.")
+
+
+def too_blank(where: str) -> InvalidInput:
+    return InvalidInput(f"{where} has more than the limit of {BLANK_LINES:,} empty lines in a row. Remove them.")

@@ -1,0 +1,151 @@
+"""Parquet files, read a few pages at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_llm_provider.tables import arrays, limits
+from airflow_llm_provider.tables.schemas import tidy
+from airflow_llm_provider.tables.shards import Layout
+
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8, "BYTE_ARRAY": 8}
+#: The most rows decoded in one step. Nothing in a footer says where short rows give way to long ones.
+_STEP = 256
+
+
+def describe(file: IO[bytes], url: str) -> Layout:
+    parquet = _open(file)
+    schema = tidy(parquet.schema_arrow, url)
+    for name in _range_index(parquet):
+        schema = schema.append(pa.field(name, pa.int64()))
+    footer = parquet.metadata
+    groups = [index for index in range(footer.num_row_groups) if footer.row_group(index).num_rows]
+    row_bytes = max((_stated_row_bytes(footer, group, url) for group in groups), default=1)
+    suspects = sorted(groups, key=lambda group: _repetition(footer.row_group(group)), reverse=True)[:2]
+    sampled = max((_sampled_row_bytes(file, footer, group, url) for group in suspects), default=0)
+    return Layout(schema, footer.num_rows, max(row_bytes, sampled))
+
+
+def read(file: IO[bytes], url: str, schema: pa.Schema, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    """The rows from ``start`` up to ``stop``, with those of the schema's columns that the file has."""
+    parquet = _open(file, streams=len(schema))
+    footer = parquet.metadata
+    stored = set(parquet.schema_arrow.names)
+    columns = [name for name in schema.names if name in stored]
+    index = _range_index(parquet)
+    end = 0
+    for group in range(footer.num_row_groups):
+        row, end = end, end + footer.row_group(group).num_rows
+        if row >= stop:
+            return
+        if end <= max(start, row):
+            continue
+        for batch in _steps(parquet, group, columns):
+            first, row = row, row + batch.num_rows
+            if row > start:
+                for name, values in index.items():
+                    batch = batch.append_column(name, pa.array(values[first:row], pa.int64()))
+                low = max(start - first, 0)
+                yield batch.slice(low, min(stop, row) - first - low)
+            if row >= stop:
+                return
+        if row != end:
+            raise pa.ArrowInvalid(f"row group {group} holds other rows than the footer says")
+
+
+def _open(file: IO[bytes], streams: int = 32, **options: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file,
+        # Without a buffer, or with pre-buffering, whole column chunks are loaded.
+        buffer_size=max(64 << 10, min(4 << 20, (32 << 20) // max(streams, 1))),
+        pre_buffer=False,
+        # Spark's timestamps have microseconds, and 9999-12-31 would wrap around in nanoseconds.
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+        **options,
+    )
+
+
+def _steps(parquet: pq.ParquetFile, group: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """A row group in steps that follow the size of its rows."""
+    step = 4
+    for batch in parquet.iter_batches(step, [group], columns, use_threads=False):
+        fitting = limits.BATCH_BYTES * batch.num_rows // max(batch.get_total_buffer_size(), 1)
+        step = max(1, min(fitting, step * 8, _STEP))
+        parquet.reader.set_batch_size(step)
+        yield batch
+
+
+def _range_index(parquet: pq.ParquetFile) -> dict[str, range]:
+    """pandas stores a named index of evenly spaced integers only as a note, and ids are often just that."""
+    schema = parquet.schema_arrow
+    try:
+        indexes = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)}
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return {
+        name: values
+        for name, values in ranges.items()
+        if isinstance(name, str) and name not in schema.names and len(values) == parquet.metadata.num_rows
+    }
+
+
+def _chunks(group: Any) -> list[Any]:
+    return [group.column(index) for index in range(group.num_columns)]
+
+
+def _stated_row_bytes(footer: Any, index: int, url: str) -> int:
+    """The mean size of a group's rows, by the footer, which counts repeated text only once."""
+    group = footer.row_group(index)
+    total = 0
+    for column, chunk in enumerate(_chunks(group)):
+        total += chunk.num_values * (_WIDTHS.get(chunk.physical_type) or max(footer.schema.column(column).length, 16))
+        total += chunk.total_uncompressed_size if chunk.physical_type == "BYTE_ARRAY" else 0
+    if total // group.num_rows > limits.ROW_BYTES:
+        raise limits.row_too_large(f"A row in group {index + 1} of {url}")
+    return int(total // group.num_rows) + 1
+
+
+def _repetition(group: Any) -> float:
+    """High where much text is referred to by few bytes, as when a long prompt is repeated through a dictionary."""
+
+    def ratio(chunk: Any) -> float:
+        dictionary = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
+        return float(chunk.total_uncompressed_size / max(chunk.total_compressed_size - dictionary, 1))
+
+    return max((ratio(chunk) for chunk in _chunks(group) if chunk.physical_type == "BYTE_ARRAY"), default=0)
+
+
+def _sampled_row_bytes(file: IO[bytes], footer: Any, group: int, url: str) -> int:
+    """Weigh a group's first rows. Text is left in its dictionary, so many rows cost little for as long as that lasts."""
+    texts = [chunk for chunk in _chunks(footer.row_group(group)) if chunk.physical_type == "BYTE_ARRAY"]
+    if not texts:
+        return 0
+    deltas = {chunk.path_in_schema for chunk in texts if any(name.startswith("DELTA") for name in chunk.encodings)}
+    coded = [chunk.path_in_schema for chunk in texts if chunk.path_in_schema not in deltas]
+    parquet = _open(file, metadata=footer, read_dictionary=coded)
+    # A step can't decode more than the chunks hold, unless they are delta-encoded.
+    harmless = not deltas and sum(chunk.total_uncompressed_size for chunk in texts) <= 64 << 20
+    leaves = [chunk.path_in_schema for chunk in texts]
+    sizes: list[pa.Array] = []
+    step, budget = 1, None
+    for batch in islice(parquet.iter_batches(step, [group], leaves, use_threads=False), 40):
+        sizes.append(arrays.row_sizes(batch))
+        budget = budget or batch.get_total_buffer_size() + (1 << 20) + (len(texts) << 18)
+        if batch.get_total_buffer_size() > budget:
+            break
+        step = min(step * 4, 1 << 15 if harmless else 64)
+        parquet.reader.set_batch_size(step)
+    weights = pa.chunked_array(sizes, pa.int64()).combine_chunks()
+    if (pa.compute.max(weights).as_py() or 0) > limits.ROW_BYTES:
+        raise limits.row_too_large(f"A row in group {group + 1} of {url}")
+    group_footer = footer.row_group(group)
+    others = sum(chunk.num_values * 8 for chunk in _chunks(group_footer) if chunk.physical_type != "BYTE_ARRAY")
+    return arrays.heaviest_stretch(weights) + int(others // group_footer.num_rows)

@@ -1,0 +1,157 @@
+"""One schema for shards whose own differ harmlessly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import combinations
+
+import pyarrow as pa
+from pyarrow import types
+
+from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.tables import limits
+
+
+class _Conflict(Exception):
+    """No type holds the values of both."""
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    ) and not types.is_map(kind)
+
+
+def plain(kind: pa.DataType, *, small: bool = False) -> pa.DataType:
+    """A type without its encoding: no dictionary, view or private extension, and nullable throughout.
+
+    ``small`` also drops the difference between 32-bit and 64-bit offsets, for comparing.
+    """
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind if kind.extension_name.startswith("arrow.") and not small else plain(kind.storage_type, small=small)
+    if types.is_dictionary(kind):
+        return plain(kind.value_type, small=small)
+    if kind in (pa.large_string(), pa.string_view()):
+        return pa.string() if small else pa.large_string()
+    if kind in (pa.large_binary(), pa.binary_view()):
+        return pa.binary() if small else pa.large_binary()
+    if types.is_struct(kind):
+        return pa.struct([(field.name, plain(field.type, small=small)) for field in kind])
+    if types.is_map(kind):
+        return pa.map_(plain(kind.key_type, small=small), plain(kind.item_type, small=small))
+    if is_list(kind):
+        item = plain(kind.value_type, small=small)
+        if types.is_fixed_size_list(kind):
+            return pa.list_(item, kind.list_size)
+        return pa.large_list(item) if types.is_large_list(kind) and not small else pa.list_(item)
+    return kind
+
+
+def tidy(schema: pa.Schema, where: str) -> pa.Schema:
+    """A file's schema in plain types, less the metadata, which would describe a table that we don't write."""
+    if len(schema) > limits.COLUMNS:
+        raise limits.too_wide(where)
+    if len(set(schema.names)) < len(schema):
+        twice = next(name for name in schema.names if schema.names.count(name) > 1)
+        raise InvalidInput(f"{where} has two columns named {twice!r}. Rename one.")
+    for field in schema:
+        if _depth(field.type) > limits.NESTING:
+            raise limits.too_deep(f"Column {field.name!r} of {where}")
+    return pa.schema([(field.name, plain(field.type)) for field in schema])
+
+
+def _depth(kind: pa.DataType) -> int:
+    return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
+
+
+def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """The schema that holds every shard's values, with the columns in the order that they are first met."""
+    merged: dict[str, pa.DataType] = {}
+    first_with: dict[str, dict[pa.DataType, str]] = {}
+    previous = None
+    for name, schema in schemas:
+        if previous is not None and schema.equals(previous):
+            continue
+        previous = schema
+        for field in tidy(schema, name):
+            met = first_with.setdefault(field.name, {})
+            met.setdefault(field.type, name)
+            try:
+                merged[field.name] = _merge(merged.get(field.name, pa.null()), field.type)
+            except _Conflict:
+                one, other = next(
+                    (pair for pair in combinations(met, 2) if _clash(*pair)), (next(iter(met)), field.type)
+                )
+                raise InvalidInput(
+                    f"Column {field.name!r} is {one} in {met[one]} but {other} in {met[other]}. "
+                    "Write both with one type, or run them as separate jobs."
+                ) from None
+    return pa.schema(merged.items())
+
+
+def check_fits(schema: pa.Schema, name: str, shard_schema: pa.Schema) -> None:
+    """Refuse a shard whose values would lose something in the columns that ``schema`` has fixed."""
+    fixed = dict(zip(schema.names, schema.types, strict=True))
+    for field in shard_schema:
+        if field.name not in fixed:
+            continue
+        wanted, given = plain(fixed[field.name], small=True), plain(field.type, small=True)
+        if _clash(wanted, given) or _merge(wanted, given) != wanted:
+            raise InvalidInput(
+                f"Column {field.name!r} is {field.type} in {name}, which doesn't fit the {fixed[field.name]} that "
+                "earlier files gave it. Write the file with that type, or use a new destination."
+            )
+
+
+def _clash(one: pa.DataType, other: pa.DataType) -> bool:
+    try:
+        _merge(one, other)
+    except _Conflict:
+        return True
+    return False
+
+
+def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    if one == other or types.is_null(other):
+        return one
+    if types.is_null(one):
+        return other
+    if isinstance(one, pa.BaseExtensionType) or isinstance(other, pa.BaseExtensionType):
+        return _merge(getattr(one, "storage_type", one), getattr(other, "storage_type", other))
+    if types.is_struct(one) and types.is_struct(other):
+        fields = {field.name: field.type for field in one}
+        for field in other:
+            fields[field.name] = _merge(fields.get(field.name, pa.null()), field.type)
+        return pa.struct(fields.items())
+    if types.is_map(one) and types.is_map(other):
+        return pa.map_(_merge(one.key_type, other.key_type), _merge(one.item_type, other.item_type))
+    if is_list(one) and is_list(other):
+        item = _merge(one.value_type, other.value_type)
+        if getattr(one, "list_size", -1) == getattr(other, "list_size", -2):
+            return pa.list_(item, one.list_size)
+        return pa.large_list(item) if types.is_large_list(one) or types.is_large_list(other) else pa.list_(item)
+    if types.is_timestamp(one) and types.is_timestamp(other) and one.tz and other.tz:
+        other = pa.timestamp(other.unit, one.tz)
+    return _widen(one, other)
+
+
+def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Arrow's own promotion, less the cases in which it loses something."""
+
+    def mixes(test: object, second: object) -> bool:
+        assert callable(test) and callable(second)  # noqa: PT018
+        return bool((test(one) and second(other)) or (test(other) and second(one)))
+
+    texts = (pa.string(), pa.large_string())
+    if (one in texts) != (other in texts) or mixes(types.is_decimal, types.is_floating):
+        raise _Conflict
+    if mixes(types.is_uint64, types.is_signed_integer):
+        raise _Conflict
+    if mixes(types.is_integer, types.is_floating):
+        # pandas writes integers as floats once one is missing. A value that a float can't hold is refused when read.
+        return pa.float64()
+    try:
+        schemas = [pa.schema([("value", kind)]) for kind in (one, other)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        raise _Conflict from None

@@ -1,0 +1,58 @@
+"""What JSON and CSV files share: decompression, bounded lines, and rows in bounded groups."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import IO, TypeVar
+
+import pyarrow as pa
+from smart_open.compression import compression_wrapper
+
+from airflow_llm_provider.tables import limits
+
+T = TypeVar("T")
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+COMPRESSIONS = {".gz": ".gz", ".gzip": ".gz", ".bz2": ".bz2", ".xz": ".xz", ".zst": ".zst", ".zstd": ".zst"}
+
+
+def decode(file: IO[bytes], compression: str | None) -> IO[str]:
+    if compression == ".zst":
+        # smart-open needs a further package for this one.
+        file = pa.CompressedInputStream(file, "zstd")
+    elif compression:
+        file = compression_wrapper(file, "rb", compression)
+    return io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+
+
+def lines(file: IO[str], url: str, head: str = "") -> Iterator[str]:
+    """A file's lines, of which ``head`` has been read already."""
+    readline = partial(file.readline, limits.ROW_BYTES + 1)
+    blank = 0
+    for number, line in enumerate(chain(_LINE.findall(head + readline()), iter(readline, "")), 1):
+        if len(line) > limits.ROW_BYTES:
+            raise limits.row_too_large(f"Line {number:,} of {url}")
+        blank = blank + 1 + len(line) // 64 if line.isspace() else 0
+        if blank > limits.BLANK_LINES:
+            raise limits.too_blank(f"{url}, up to line {number:,},")
+        yield line
+
+
+def groups(rows: Iterable[tuple[T, int]], most: int = 2048) -> Iterator[tuple[list[T], list[int]]]:
+    """Rows and their sizes, a few megabytes at a time."""
+    group: list[T] = []
+    sizes: list[int] = []
+    weight = 0
+    for row, size in rows:
+        group.append(row)
+        sizes.append(size)
+        weight += size
+        if len(group) >= most or weight >= limits.BATCH_BYTES // 4:
+            yield group, sizes
+            group, sizes, weight = [], [], 0
+    if group:
+        yield group, sizes
