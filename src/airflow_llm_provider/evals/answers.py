@@ -1,0 +1,186 @@
+"""A table of answers, ours or not: its ids, its responses, and how each row ended."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from airflow_llm_provider.errors import InvalidInput, nearest
+from airflow_llm_provider.evals.extract import without_thinking
+
+#: ``failed`` is the engine's doing. The rest are the model's.
+Status = Literal["answered", "failed", "invalid", "cut_off", "empty"]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of the columns that have a role. A baseline keeps its own."""
+
+    id: str | None = None
+    response: str | None = None
+    expected: str | None = None
+    sample: str | None = None
+
+
+@dataclass(frozen=True)
+class Answers:
+    #: A pyarrow table.
+    table: Any
+    columns: Columns
+    #: Where it came from, for messages.
+    origin: str
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def find(self, name: str) -> list[str] | None:
+        """The path to a column, or to ``column.field``, whatever its letter case and spacing."""
+        names = self.table.column_names
+        if found := _match(name, names):
+            return [found]
+        root, *fields = name.split(".")
+        if not (found := _match(root, names)):
+            return None
+        path, kind = [found], self.table.schema.field(found).type
+        for field in fields:
+            if not (found := _match(field, [kind.field(i).name for i in range(kind.num_fields)])):
+                return None
+            path.append(found)
+            kind = kind.field(found).type
+        return path
+
+    def column(self, name: str, option: str = "a column") -> list[Any]:
+        if not (path := self.find(name)):
+            known = [*self.table.column_names, *self.table.flatten().column_names]
+            raise InvalidInput(f"{self.origin} has no column {name!r}, which {option} names. {nearest(name, known)}")
+        values: list[Any] = self.table.column(path[0]).to_pylist()
+        for field in path[1:]:
+            values = [value.get(field) if isinstance(value, dict) else None for value in values]
+        return values
+
+    def optional(self, name: str) -> list[Any]:
+        return self.column(name) if self.find(name) else [None] * len(self)
+
+    def texts(self, name: str, option: str) -> list[str]:
+        """A column that must have a value in every row."""
+        texts = [as_text(value).strip() for value in self.column(name, option)]
+        if "" in texts:
+            raise InvalidInput(f"Row {texts.index('') + 1} of {self.origin} has no {name!r}, which {option} needs.")
+        return texts
+
+    @cached_property
+    def prefix(self) -> str:
+        """What starts the names of the response's fellow columns, such as ``judge_`` for ``judge_parsed.correct``."""
+        match = re.fullmatch(r"(.*)(?:response|parsed|tool_calls)(?:\..*)?", self.columns.response or "", re.IGNORECASE)
+        return match[1] if match else "llm_"
+
+    @cached_property
+    def ids(self) -> list[str]:
+        if self.columns.id is None:
+            return [str(number + 1) for number in range(len(self))]
+        return self.texts(self.columns.id, "id_column")
+
+    @cached_property
+    def questions(self) -> dict[str, list[int]]:
+        """The rows of each id: one, or one for each sample."""
+        rows: dict[str, list[int]] = {}
+        for row, key in enumerate(self.ids):
+            rows.setdefault(key, []).append(row)
+        return rows
+
+    @cached_property
+    def responses(self) -> list[str]:
+        if self.columns.response is None:
+            return [""] * len(self)
+        return [as_text(value) for value in self.column(self.columns.response, "response_column")]
+
+    @cached_property
+    def jobs(self) -> list[str]:
+        """The column prefixes of the batch jobs that made the table. A judge's results have two."""
+        names = self.table.column_names
+        prefixes = [name.removesuffix("row_id") for name in names if name.endswith("_row_id")]
+        return [prefix for prefix in prefixes if prefix == "llm_" or f"{prefix}error" in names]
+
+    @cached_property
+    def errors(self) -> list[Any]:
+        columns = [self.optional(f"{prefix}error") for prefix in dict.fromkeys([self.prefix, *self.jobs])]
+        return [next(filter(_is_error, row), None) for row in zip(*columns, strict=True)]
+
+    @cached_property
+    def answered(self) -> list[bool]:
+        """Whether each row has anything to score."""
+        if self.columns.response is None:
+            return [error is None for error in self.errors]
+        calls = self.optional(f"{self.prefix}tool_calls")
+        return [bool(without_thinking(text).strip() or call) for text, call in zip(self.responses, calls, strict=True)]
+
+    @cached_property
+    def statuses(self) -> list[Status]:
+        return list(map(_status, self.answered, self.errors, self.optional(f"{self.prefix}finish_reason")))
+
+    def check_ids(self, *, repeats_allowed: bool) -> None:
+        """Refuse repeated ids, unless they are told apart as samples."""
+        samples = self.texts(self.columns.sample, "sample_column") if self.columns.sample else [""] * len(self)
+        repeated = [key for (key, _), count in Counter(zip(self.ids, samples, strict=True)).items() if count > 1]
+        if repeated and not repeats_allowed:
+            raise InvalidInput(
+                f"In {self.origin}, {self.columns.id!r} repeats: {some(repeated)}. Set id_column to a column that "
+                "tells questions apart, or if these are samples of one question, set cluster_by to the id column."
+            )
+
+
+def as_text(value: Any) -> str:
+    """One spelling for a value, whether a CSV, JSONL or Parquet file held it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, bool | dict | list):
+        return json.dumps(_without_nulls(value), ensure_ascii=False, sort_keys=True, default=str)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(repr(name[:80]) for name in listed[:most]) + more
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every object the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _match(name: str, known: list[str]) -> str | None:
+    if name in known:
+        return name
+    alike = [each for each in known if _loosely(each) == _loosely(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _is_error(cell: Any) -> bool:
+    if isinstance(cell, dict):
+        return any(cell.values())
+    return as_text(cell).strip().casefold() not in {"", "0", "false", "none", "null", "nan", "na", "n/a", "-"}
+
+
+def _status(answered: bool, error: Any, finish_reason: Any) -> Status:
+    cut_off = as_text(finish_reason).strip().casefold() == "length"
+    if isinstance(error, dict) and error.get("kind") == "invalid_output":
+        return "cut_off" if cut_off else "invalid"
+    # In a table that isn't ours, text beside an answer may describe the model's mistake and not the engine's.
+    if isinstance(error, dict) or (error is not None and not answered):
+        return "failed"
+    return "cut_off" if cut_off else "answered" if answered else "empty"

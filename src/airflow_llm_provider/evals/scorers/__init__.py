@@ -1,0 +1,41 @@
+"""The scorers, by the names that an eval calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_llm_provider.errors import InvalidJob, nearest
+from airflow_llm_provider.evals.scorers.base import Scorer
+from airflow_llm_provider.evals.scorers.choices import Choice, MultipleChoice, MultipleChoiceNorm, Perplexity
+from airflow_llm_provider.evals.scorers.custom import Column, Function
+from airflow_llm_provider.evals.scorers.text import F1, Contains, Exact, FinalNumber, JsonFields, Regex
+
+__all__ = ["SCORERS", "Column", "Scorer", "parse_scorer"]
+
+SCORERS: dict[str, type[Scorer]] = {
+    "exact": Exact,
+    "contains": Contains,
+    "regex": Regex,
+    "final_number": FinalNumber,
+    "choice": Choice,
+    "f1": F1,
+    "json_fields": JsonFields,
+    "multiple_choice": MultipleChoice,
+    "multiple_choice_norm": MultipleChoiceNorm,
+    "perplexity": Perplexity,
+    "column": Column,
+    "function": Function,
+}
+
+
+def parse_scorer(value: Any) -> Scorer:
+    """A scorer from its name, a mapping with a ``kind``, or a function."""
+    if isinstance(value, Scorer):
+        return value
+    if not isinstance(value, Mapping):
+        value = {"function": value} if callable(value) else {"kind": value}
+    kind = value.get("kind", "function" if "function" in value else None)
+    if not isinstance(kind, str) or kind not in SCORERS:
+        raise InvalidJob(f"There is no scorer of the kind {kind!r}. {nearest(str(kind), SCORERS)}")
+    return SCORERS[kind].parse({**value, "kind": kind})

@@ -1,0 +1,153 @@
+"""Scorers of multiple choice, by what the model wrote or by log-likelihood, and perplexity."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from airflow_llm_provider.evals import extract
+from airflow_llm_provider.evals.answers import Answers, as_text, some
+from airflow_llm_provider.evals.scorers.base import Scorer, Unusable, literal, right_answers
+
+
+class _Picks(Scorer):
+    """Right if the place that the model picked is one that ``expected`` names, by label, text or number."""
+
+    choices_column: str | None = None
+    #: What a whole number in ``expected`` is: a place counted from 0 or from 1, or the text of a choice.
+    expected_as: Literal["index", "index_from_1", "text"] | None = None
+
+    def columns(self) -> list[str]:
+        return [*super().columns(), *filter(None, [self.choices_column])]
+
+    def choices(self, answers: Answers) -> list[list[str]]:
+        def listed(cell: Any) -> list[str]:
+            if not isinstance(found := literal(cell) if isinstance(cell, str) else cell, list):
+                raise Unusable(f"its {self.choices_column!r} isn't a list of choices.")
+            return list(map(as_text, found))
+
+        if self.choices_column is None:
+            return [[]] * len(answers)
+        return self.each_row(answers, listed, answers.column(self.choices_column, "choices_column"))
+
+    def right_places(self, answers: Answers, labels: Sequence[str], choices: list[list[str]]) -> list[set[int]]:
+        cells = self.each_row(answers, right_answers, self.expected_cells(answers))
+        # Numbers that start from 1 give themselves away by running past the choices, but only if those are known.
+        has_zero = any(as_text(each).strip() == "0" for cell in cells for each in cell)
+
+        def places(cell: list[Any], texts: list[str]) -> set[int]:
+            return {place for each in cell for place in self._places(each, labels, texts, has_zero=has_zero)}
+
+        return self.each_row(answers, places, cells, choices)
+
+    def _places(self, expected: Any, labels: Sequence[str], texts: list[str], *, has_zero: bool) -> list[int]:
+        wanted, count = extract.plain(as_text(expected)), len(texts) or len(labels)
+        by_label = [place for place, label in enumerate(labels[:count]) if label.casefold() == wanted.strip("()")]
+        by_text = [place for place, text in enumerate(texts) if text == expected] or [
+            place for place, text in enumerate(texts) if extract.plain(text) == wanted
+        ]
+        if self.expected_as == "text":
+            found = by_text
+        elif by_label or not re.fullmatch(r"\d{1,9}", wanted):
+            found = by_label or by_text
+        else:
+            found = [place for place in [int(wanted) - (self.expected_as == "index_from_1")] if 0 <= place < count]
+            if self.expected_as is None and (by_text not in ([], found) or not found or not (has_zero or texts)):
+                raise Unusable(
+                    f"its expected answer, {wanted}, may be a place counted from 0 or from 1, or a choice's text. "
+                    "Set the scorer's `expected_as` to index, index_from_1 or text."
+                )
+        if not found:
+            raise Unusable(
+                f"its expected answer, {as_text(expected)[:80]!r}, is none of {some(texts or labels, 10)}. "
+                "Check the scorer's `labels`, `choices_column` and `expected_as`."
+            )
+        return found
+
+
+class Choice(_Picks):
+    """The option that the response settles on, such as ``**(B)**``."""
+
+    labels: list[str] = Field(default=list(ascii_uppercase[:10]), min_length=2)
+
+    def score(self, answers: Answers) -> list[float | None]:
+        choices = self.choices(answers)
+        rows = zip(answers.responses, choices, self.right_places(answers, self.labels, choices), strict=True)
+        return [float(self._pick(extract.without_thinking(text), texts) in right) for text, texts, right in rows]
+
+    def _pick(self, text: str, choices: list[str]) -> int | None:
+        claim = extract.plain(extract.marked(text) or text)
+        labels = self.labels[: len(choices) or None]
+        spelt_out = [place for place, each in enumerate(choices) if claim and extract.plain(each) == claim]
+        if spelt_out and claim not in map(str.casefold, labels):
+            return spelt_out[0]
+        label = extract.choice(text, labels)
+        return None if label is None else labels.index(label)
+
+
+class MultipleChoice(_Picks):
+    """The choice with the highest log-likelihood."""
+
+    choices_column: str | None = "choices"
+
+    needs_response: ClassVar[bool] = False
+    per_character: ClassVar[bool] = False
+
+    def score(self, answers: Answers) -> list[float | None]:
+        def right(scores: list[float] | None, texts: list[str], places: set[int]) -> float | None:
+            if scores is None:
+                return 0.0
+            if len(scores) != len(texts):
+                raise Unusable(f"it has {len(scores)} log-likelihoods for {len(texts)} choices.")
+            if self.per_character:
+                scores = [score / len(text) if text else -math.inf for score, text in zip(scores, texts, strict=True)]
+            return float(scores.index(max(scores)) in places)
+
+        choices = self.choices(answers)
+        places = self.right_places(answers, ascii_uppercase, choices)
+        return self.each_row(answers, right, _loglikelihoods(self, answers), choices, places)
+
+
+class MultipleChoiceNorm(MultipleChoice):
+    """The choice with the highest log-likelihood for each of its characters, so that length costs nothing."""
+
+    per_character: ClassVar[bool] = True
+
+
+class Perplexity(Scorer):
+    """e to the power of the mean loss for each token, over all the rows' tokens."""
+
+    needs_expected: ClassVar[bool] = False
+    needs_response: ClassVar[bool] = False
+    exponential: ClassVar[bool] = True
+
+    @property
+    def sign(self) -> int:
+        return -1
+
+    def score(self, answers: Answers) -> list[float | None]:
+        def loss(scores: list[float] | None, tokens: float) -> float | None:
+            if scores is None:
+                return None
+            if len(scores) != 1 or not tokens:
+                raise Unusable(f"perplexity needs one choice and its tokens, not {len(scores)} with {tokens:g} tokens.")
+            return -scores[0] / tokens
+
+        return self.each_row(answers, loss, _loglikelihoods(self, answers), self.weights(answers))
+
+    def weights(self, answers: Answers) -> list[float]:
+        return [float(each or 0) for each in answers.column(f"{answers.prefix}completion_tokens", "perplexity")]
+
+
+def _loglikelihoods(scorer: Scorer, answers: Answers) -> list[list[float] | None]:
+    def usable(cell: Any) -> list[float] | None:
+        scores = literal(cell) if isinstance(cell, str) else cell
+        return scores if scores and all(each is not None and math.isfinite(each) for each in scores) else None
+
+    column = answers.column(f"{answers.prefix}loglikelihoods", f'{scorer.kind} (for a job with mode="loglikelihood")')
+    return list(map(usable, column))
