@@ -14,7 +14,7 @@ from airflow_llm_provider.types import Accelerator, Launch, Mode, Site
 #: Field metadata: the option changes what the model answers, so results from before and after never mix.
 CHANGES_ANSWERS = {"changes_answers": True}
 
-_SECRET_FLAGS = {"--api-key", "--hf-token", "--admin-api-key"}
+_SECRET_FLAGS = {"--api-key", "--hf-token", "--admin-api-key", "hf-access-token"}
 _MEANINGFUL_ON_REMOTE = {"model", "revision", "tokenizer", "runtime", "startup_timeout", "hf_conn_id"}
 
 
@@ -76,6 +76,10 @@ class Engine(Settings):
     def fixed_port(self) -> int | None:
         """The port that it listens on, if it can't be given one."""
         return None
+
+    def needs_tokenizer(self, mode: Mode) -> bool:
+        """Whether its client reads the model's tokenizer, to supply what the server lacks."""
+        return False
 
     def check(self) -> None:
         """Refuse options that can't work together, or that would be ignored."""

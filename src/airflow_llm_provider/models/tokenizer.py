@@ -1,0 +1,157 @@
+"""A model's own tokenizer and chat template, for the engines that lack them. Everything here blocks."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import huggingface_hub
+import jinja2
+import tokenizers
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.errors import EngineError, EngineRefused, RowFailed
+from airflow_llm_provider.types import Message, Mode
+
+_LOADING = threading.Lock()
+_ADVICE = "Give the engine tokenizer=..., the name or folder of one that has"
+
+
+class Tokenizer:
+    """Made from the files that Transformers saves, without running any code of the model's."""
+
+    def __init__(self, name: str, read: Callable[[str], str | None]) -> None:
+        self.name = name
+        definition = read("tokenizer.json")
+        if definition is None:
+            raise EngineRefused(f"{name} has no tokenizer.json, which this engine needs here. {_ADVICE} it.")
+        # Some are saved with settings that would silently cut or pad a prompt.
+        core = tokenizers.Tokenizer.from_str(json.dumps(json.loads(definition) | {"truncation": None, "padding": None}))
+        # From tokenizers 1.0 on, only a compiled one encodes.
+        self._core = core.compile() if hasattr(core, "compile") else core
+
+        config = json.loads(read("special_tokens_map.json") or "{}") | json.loads(read("tokenizer_config.json") or "{}")
+        self._special = {
+            key: token["content"] if isinstance(token, dict) else token
+            for key, token in config.items()
+            if key.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.bos: str = self._special.get("bos_token", "")
+        self.bos_id: int | None = self._core.token_to_id(self.bos)
+
+        source = read("chat_template.jinja") or config.get("chat_template")
+        if isinstance(source, list):
+            source = {named["name"]: named["template"] for named in source}.get("default")
+        self._source: str | None = source
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text without special tokens. Whether it begins with a space can depend on the tokens before it."""
+        head: str = self._core.decode(list(after[-8:]))
+        whole: str = self._core.decode([*after[-8:], *ids])
+        return whole.removeprefix(head) if whole.startswith(head) else self._core.decode(list(ids))
+
+    @functools.cached_property
+    def adds_bos(self) -> bool:
+        """Whether ``encode`` puts ``bos`` first by itself."""
+        return self.encode("a")[:1] == [self.bos_id]
+
+    def template(self) -> jinja2.Template:
+        if not self._source:
+            raise EngineRefused(f"{self.name} has no chat template. {_ADVICE} one, or use mode='completion'.")
+        try:
+            return _compile(self._source)
+        except jinja2.TemplateError as error:
+            raise EngineRefused(f"The chat template of {self.name} is broken ({error}). {_ADVICE} another.") from error
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """A conversation as the model expects it, up to where the assistant's answer begins."""
+        template = self.template()
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special}
+        try:
+            return template.render({**defaults, **variables, "messages": messages})
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise RowFailed("rejected", f"The chat template of {self.name} refused these messages: {error}") from error
+
+
+def check_tokenizer(engine: Engine, mode: Mode, revision: str | None, token: str | None) -> None:
+    """Before the model loads: refuse a job for which the engine's client would lack a tokenizer or a template."""
+    if engine.needs_tokenizer(mode):
+        tokenizer = load_tokenizer(engine, engine.tokenizer or str(engine.model), revision, token)
+        if mode == "chat":
+            tokenizer.template()
+
+
+def load_tokenizer(engine: Engine, name: str, revision: str | None, token: str | None) -> Tokenizer:
+    """The tokenizer in a folder or on the Hub. ``revision`` is the model's, so another repository doesn't have it."""
+    with _LOADING:
+        return _load(name, None if engine.tokenizer else revision, token)
+
+
+@functools.lru_cache(maxsize=4)
+def _load(name: str, revision: str | None, token: str | None) -> Tokenizer:
+    folder = Path(name).expanduser()
+
+    def read(file: str) -> str | None:
+        path = folder / file if folder.is_dir() else _download(name, file, revision, token)
+        return path.read_text(encoding="utf-8") if path and path.is_file() else None
+
+    try:
+        return Tokenizer(name, read)
+    except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
+        raise EngineRefused(
+            f"This engine needs the tokenizer of {name!r}, which is neither a folder nor open to us on the Hub. "
+            f"{_ADVICE} a tokenizer.json, and hf_conn_id if it is gated."
+        ) from error
+    except OSError as error:
+        raise EngineError(f"The tokenizer of {name} couldn't be read just now: {error}") from error
+    except ValueError as error:
+        raise EngineRefused(f"The tokenizer files of {name} are damaged ({error}). Copy them again.") from error
+
+
+def _download(repository: str, file: str, revision: str | None, token: str | None) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, token=token))
+    except LocalEntryNotFoundError:
+        # Offline, a file that isn't cached is taken not to exist. Otherwise, the Hub didn't answer.
+        unknown = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision) is None
+        if unknown and not huggingface_hub.constants.HF_HUB_OFFLINE:
+            raise
+        return None
+    except EntryNotFoundError:
+        return None
+
+
+@functools.lru_cache(maxsize=4)
+def _compile(source: str) -> jinja2.Template:
+    # These tags only mark the assistant's words, for training.
+    source = re.sub(r"(\{%-?)\s*generation\s*(-?%\})", r"\1 if true \2", source)
+    return _ENVIRONMENT.from_string(re.sub(r"(\{%-?)\s*endgeneration\s*(-?%\})", r"\1 endif \2", source))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+)
+# Jinja's own tojson escapes for HTML and sorts the keys.
+_ENVIRONMENT.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+_ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
