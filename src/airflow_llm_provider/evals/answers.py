@@ -95,6 +95,11 @@ class Answers:
         return rows
 
     @cached_property
+    def places(self) -> dict[str, int]:
+        """Each id's place among the questions."""
+        return {key: place for place, key in enumerate(self.questions)}
+
+    @cached_property
     def responses(self) -> list[str]:
         if self.columns.response is None:
             return [""] * len(self)

@@ -16,7 +16,7 @@ _BOXED = re.compile(r"\\(?:boxed|fbox) ?\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)
 _TAGGED = re.compile(r"<answer>([^<]*)</answer>", re.IGNORECASE)
 # "#### 18" ends a solution, while "#### 2. Add them" is a Markdown heading.
 _ANNOUNCED = re.compile(
-    r"(?:####(?=[^\n]*\s*\Z)|\b(?:answer|correct (?:option|choice))[*_]*(?: is\b(?! not\b)[*_]*:?| ?[:=]))"
+    r"(?:####(?=[^\n]{0,200}+\s*\Z)|\b(?:answer|correct (?:option|choice))[*_]*(?: is\b(?! not\b)[*_]*:?| ?[:=]))"
     r"(?=[\s*_]*([^\s*_][^\n]{0,500}))",
     re.IGNORECASE,
 )

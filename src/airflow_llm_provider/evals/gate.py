@@ -77,6 +77,8 @@ def decide(findings: Sequence[Finding], pairing: Pairing | None, *, alpha: float
     sentence = f"{wording.VERDICTS[verdict]}: {' '.join(reasons)}"
     if verdict == "passed" and pairing is None:
         sentence += " There is no baseline to compare with."
+    elif pairing and not doubt and (pairing.changed or pairing.missing):
+        sentence += f" Not compared: {len(pairing.changed):,} changed and {len(pairing.missing):,} missing."
     return Decision(verdict, sentence, {name: each.verdict for name, each in rulings.items()}, adjusted)
 
 

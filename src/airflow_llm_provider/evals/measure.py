@@ -46,10 +46,19 @@ class Scored:
     @cached_property
     def answered(self) -> tuple[Floats, Floats]:
         """The same without the rows that the engine failed."""
-        return self._by_question(~np.isnan(self.rows) & (np.array(self.answers.statuses) != "failed"))
+        return self._by_question(self.measured) if self.has_failures else self.every
+
+    @cached_property
+    def has_failures(self) -> bool:
+        return "failed" in self.answers.statuses
+
+    @property
+    def measured(self) -> NDArray[np.bool_]:
+        """Whether each row has a score that the model earned."""
+        return ~np.isnan(self.rows) & np.array([status != "failed" for status in self.answers.statuses])
 
     def places(self, ids: Sequence[str]) -> Places:
-        return np.array([self._place[key] for key in ids], dtype=np.intp)
+        return np.fromiter(map(self.answers.places.__getitem__, ids), np.intp, len(ids))
 
     def estimate(self, clusters: Places, among: Places | None = None, *, answered: bool = False) -> Estimate | None:
         values, weights = self.answered if answered else self.every
@@ -62,12 +71,8 @@ class Scored:
     def shown(self, mean: float) -> float:
         return math.exp(min(mean, 300)) if self.scorer.exponential else mean
 
-    @cached_property
-    def _place(self) -> dict[str, int]:
-        return {key: place for place, key in enumerate(self.answers.questions)}
-
     def _by_question(self, counted: NDArray[np.bool_]) -> tuple[Floats, Floats]:
-        places, size = self.places(self.answers.ids)[counted], len(self._place)
+        places, size = self.places(self.answers.ids)[counted], len(self.answers.questions)
         weights = np.array(self.scorer.weights(self.answers))[counted]
         total, weight, samples = (np.bincount(places, x, size) for x in (self.rows[counted] * weights, weights, None))
         with np.errstate(invalid="ignore"):

@@ -85,13 +85,19 @@ class Night:
         gated = max(1, sum(each.gate and self.pairs(each.label) is not None for each in spec.scorer))
         # The eval's own minimum is no limit for a score such as perplexity, where lower is better.
         min_score = spec.min_score if scorer.min_score is None and scorer.sign > 0 else scorer.min_score
+        estimate = answered_estimate = scored.estimate(self.clusters)
+        comparison = answered_comparison = pairs.compare(self.clusters, spec.alpha, gated=gated) if pairs else None
+        if scored.has_failures:
+            answered_estimate = scored.estimate(self.clusters, answered=True)
+        if pairs and (scored.has_failures or pairs.baseline.has_failures):
+            answered_comparison = pairs.compare(self.clusters, spec.alpha, gated=gated, answered=True)
         return Finding(
             name=name,
-            estimate=scored.estimate(self.clusters),
-            answered_estimate=scored.estimate(self.clusters, answered=True),
-            comparison=pairs.compare(self.clusters, spec.alpha, gated=gated) if pairs else None,
-            answered_comparison=pairs.compare(self.clusters, spec.alpha, gated=gated, answered=True) if pairs else None,
-            unmeasured=float(np.mean(np.isnan(scored.rows) | (np.array(self.answers.statuses) == "failed"))),
+            estimate=estimate,
+            comparison=comparison,
+            answered_estimate=answered_estimate,
+            answered_comparison=answered_comparison,
+            unmeasured=float(np.mean(~scored.measured)),
             sign=scorer.sign,
             is_share=scored.is_share,
             gated=scorer.gate,

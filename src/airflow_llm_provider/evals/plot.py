@@ -43,12 +43,14 @@ def trend(summaries: Sequence[Mapping[str, Any]], name: str, is_share: bool) -> 
         return None
     least, most = min(score["low"] for _, score in nights), max(score["high"] for _, score in nights)
     rough = max(most - least, abs(most) * 1e-3, 1e-3) / 4
-    step = next(each for times in (1, 2, 5, 10) if (each := times * 10 ** math.floor(math.log10(rough))) >= rough)
+    step: float = next(
+        each for times in (1, 2, 5, 10) if (each := times * 10 ** math.floor(math.log10(rough))) >= rough
+    )
     first = math.floor(least / step)
     last = max(math.ceil(most / step), first + 1)
 
     def height(value: float) -> float:
-        return round(BOTTOM - float(value / step - first) / (last - first) * (BOTTOM - TOP), 1)
+        return round(BOTTOM - (value / step - first) / (last - first) * (BOTTOM - TOP), 1)
 
     marks = []
     for place, (summary, score) in enumerate(nights):

@@ -143,9 +143,9 @@ def detectable_drop(differences: Sample, alpha: float, *, bounded: bool) -> floa
         reach = differences.quantile(1 - alpha / 2) + differences.quantile(POWER)
     if not bounded:
         return reach * math.sqrt(noise)
-    # The root of: drop = reach * sqrt(noise + drop / rows)
+    # The root of drop = reach * sqrt(noise + drop / rows), and one row more, since the test counts whole rows.
     half = reach**2 / rows / 2
-    return min(half + math.sqrt(half**2 + reach**2 * noise), 1.0)
+    return min(half + math.sqrt(half**2 + reach**2 * noise) + 1 / rows, 1.0)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

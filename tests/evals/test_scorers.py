@@ -1,0 +1,258 @@
+import math
+import re
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_llm_provider.errors import InvalidInput, InvalidJob
+from airflow_llm_provider.evals.answers import Answers, Columns
+from airflow_llm_provider.evals.scorers import parse_scorer
+
+
+def scores(scorer, **columns):
+    answers = Answers(pa.table(columns), Columns(response="llm_response", expected="expected"), "answers.csv")
+    return parse_scorer(scorer).score(answers)
+
+
+def score(scorer, response, expected, **columns):
+    row = {"llm_response": response, "expected": expected, **columns}
+    return scores(scorer, **{name: [value] for name, value in row.items()})[0]
+
+
+@pytest.mark.parametrize(
+    ("response", "number"),
+    [
+        ("3 + 4 = 7, so she pays 1,234.50", 1234.5),
+        ("She makes $18.", 18),
+        ("It falls to -3", -3),
+        ("It falls to \u22123 degrees", -3),
+        ("He is left with -$5", -5),
+        ("That is 10-3", 3),
+        ("between 10\u201312", 12),
+        (r"So \boxed{7}. Check: 7 + 1 = 8", 7),
+        (r"\boxed{\$1{,}250}", 1250),
+        (r"\boxed{\frac{3}{4}}", 0.75),
+        (r"\boxed{x = 12 \text{ cm}^2}", 12),
+        ("The answer is 42, which took 3 steps.", 42),
+        ("The answer is 3 + 4 = 7.", 7),
+        ("The answer is 5. Wait, no. The final answer is **6** apples over 2 days", 6),
+        ("**Answer:**\n\n18 dollars for 9 eggs", 18),
+        ("The answer is not 5, it is 6", 6),
+        ("The answer is as follows. 2 * 4 is 8", 8),
+        ("#### 1. Add\n2 + 3 gives 5", 5),
+        ("2 + 3 = 5\n#### 5", 5),
+        ("<think>Perhaps 5.</think>9", 9),
+        ("<answer>4</answer> in 2 steps", 4),
+        ("the sides are 1,2,3", 3),
+        ("about .5", 0.5),
+        ("It ends...5", 5),
+        ("25%", 25),
+        ("1.5e3", 1500),
+        ("an area of 12 m^2", 12),
+        ("1,00,000 rupees", 100000),
+    ],
+)
+def test_final_number_reads_numbers_as_models_write_them(response, number):
+    assert score("final_number", response, number) == 1
+    assert score("final_number", response, number + 1) == 0
+    assert score("final_number", response, -number) == 0
+
+
+@pytest.mark.parametrize("expected", ["1234", "1,234.00", "1 234", "2 * 617 = 1234\n#### 1,234", "[7, 1234]"])
+def test_final_number_reads_expected_answers_as_people_write_them(expected):
+    assert score("final_number", "1234", expected) == 1
+
+
+@pytest.mark.parametrize("expected", ["18,5", "1.234,50", "0,125", "1.234.567", "(3)", "seven"])
+def test_an_expected_number_that_could_be_misread_is_refused(expected):
+    with pytest.raises(InvalidInput, match=rf"row '1' of answers.csv.*{re.escape(expected)}"):
+        score("final_number", "5", expected)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "B",
+        "b",
+        "**(B)**",
+        "B. Paris, since A is in Spain",
+        "Option B",
+        "A is wrong and C is too. The answer is B.",
+        "The correct answer is (b) because (A) fails",
+        "Answer: **B**\nA would be wrong.",
+        r"\boxed{\text{B}}",
+        "I think it is B, a city that I know",
+        "A city on the Seine, so (B).",
+        "A) no\nB) yes\nC) no\nSo I pick B",
+        "<think>A? C?</think>B",
+        '{"answer": "B"}',
+    ],
+)
+def test_choice_finds_the_letter_that_a_reply_settles_on(response):
+    assert [score("choice", response, letter) for letter in "ABCI"] == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "response", ["A good question. I don't know.", "The answer is a city", "I'm unsure, e.g. both"]
+)
+def test_choice_takes_no_article_or_pronoun_for_a_letter(response):
+    assert [score("choice", response, letter) for letter in "AEI"] == [0, 0, 0]
+
+
+def test_choice_takes_other_labels_and_the_text_of_a_choice():
+    assert score({"kind": "choice", "labels": ["yes", "no"]}, "No, I know that it isn't.", "no") == 1
+    by_text = {"kind": "choice", "choices_column": "options"}
+    assert score(by_text, "Paris.", "B", options=["Rome", "Paris"]) == 1
+    assert score(by_text, "(B)", "Paris", options=["Rome", "Paris"]) == 1
+    assert score(by_text, "(B)", 1, options=["Rome", "Paris"]) == 1
+
+
+def test_numbered_choices_are_refused_until_it_is_clear_where_they_start():
+    assert scores("choice", llm_response=["A", "B"], expected=[0, 1]) == [1, 1]
+    with pytest.raises(InvalidInput, match="expected_as"):
+        scores("choice", llm_response=["A", "B"], expected=[1, 2])
+    assert scores({"kind": "choice", "expected_as": "index_from_1"}, llm_response=["A", "B"], expected=[1, 2]) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("scorer", "response", "expected", "result"),
+    [
+        ("exact", ' **"paris".** ', "Paris", 1),
+        ("exact", "It lies on the Seine.\nAnswer: Paris", "Paris", 1),
+        ("exact", "Not Paris", "Paris", 0),
+        ("exact", "18", 18.0, 1),
+        ("exact", "5", ".5", 0),
+        ("exact", "NYC", ["New York", "NYC"], 1),
+        ("exact", "NYC", "['New York', 'NYC']", 1),
+        ("exact", "1", "[1, 2]", 0),
+        ({"kind": "exact", "separator": "|"}, "NYC", "New York | NYC", 1),
+        ({"kind": "exact", "strict": True}, "paris", "Paris", 0),
+        ("contains", "It is in  NEW\nYork, I think", "new york", 1),
+        ("contains", "I know", "no", 0),
+        ("contains", "17 or 7.5", "7", 0),
+        ("contains", "It is 7.", "7", 1),
+        ("contains", "首都是北京市", "北京", 1),
+        ("contains", "<think>Paris?</think>Rome", "Paris", 0),
+        ("contains", "<think>Paris, or", "Paris", 0),
+        ({"kind": "regex", "pattern": r"label: (\w+)"}, "label: ham, no, label: Spam", "spam", 1),
+        ({"kind": "regex", "pattern": r"label: (\w+)"}, "spam", "spam", 0),
+        ({"kind": "regex", "pattern": r"^\d+$"}, "12", None, 1),
+        ({"kind": "regex", "pattern": r".*"}, "", None, 0),
+        ("regex", "a grey cat", "gr[ae]y", 1),
+        ("f1", "The cat sat.", "a cat sat down", 0.8),
+        ("f1", "cat", ["dog", "Cat!"], 1),
+        ("f1", "A", "a", 1),
+        (
+            "json_fields",
+            'Sure:\n```json\n{"a": 1.0, "b": {"c": "X", "d": 3}}\n```',
+            {"a": 1, "b": {"c": "x", "d": 2}},
+            2 / 3,
+        ),
+        ("json_fields", '{"a": "01"}', '{"a": "1"}', 0),
+        ("json_fields", '{"a": true}', '{"a": 1}', 0),
+        ("json_fields", '{"a": 2}', {"a": 1, "b": None}, 0),
+        ("json_fields", '{"x": {"a": 1}, "b": ', {"a": 1}, 0),
+        ({"kind": "json_fields", "fields": ["a"]}, '{"a": [1, 2], "b": 0}', {"a": [1, 2], "b": 1}, 1),
+    ],
+)
+def test_text_is_scored(scorer, response, expected, result):
+    assert score(scorer, response, expected) == pytest.approx(result)
+
+
+@pytest.mark.parametrize(
+    ("scorer", "expected", "message"),
+    [
+        ("contains", " ", "no expected answer"),
+        ("exact", None, "no expected answer"),
+        ("regex", "(", "isn't a regular expression"),
+        ("choice", "positive", "`labels`"),
+        ("json_fields", "Paris", "isn't a JSON object"),
+        ({"kind": "json_fields", "fields": ["nam"]}, {"name": 1}, "field 'nam'"),
+        ("final_numbr", "1", "Did you mean 'final_number'"),
+        ({"kind": "regex", "patern": "x"}, "1", "Did you mean 'pattern'"),
+        ({"kind": "regex", "pattern": "("}, "1", "regular expression"),
+        ({"function": "no_such_module:f"}, "1", "no_such_module"),
+        (lambda response, expected: None, "1", "returned None"),
+        (lambda response, expected: math.nan, "1", "returned nan"),
+        (lambda row: row["absent"], "1", "row '1'.*KeyError"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused_with_its_cause(scorer, expected, message):
+    with pytest.raises(InvalidJob, match=message):
+        score(scorer, "text", expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda response, expected: response == expected,
+        lambda got, wanted: got == wanted,
+        lambda row: row["llm_response"] == row["expected"],
+        lambda row, response: response == row["expected"],
+        lambda a, b, c: a == b == c["expected"],
+        {"function": "operator:eq"},
+    ],
+)
+def test_a_function_scores_the_rows_that_have_an_answer(function):
+    assert scores(function, llm_response=["a", "b", None], expected=["a", "a", None]) == [1, 0, 0]
+
+
+def test_a_column_of_verdicts_is_a_score():
+    scorer = {"kind": "column", "column": "judge_parsed.correct"}
+    assert scores(scorer, judge_parsed=[{"correct": True}, {"correct": False}, None]) == [1, 0, 0]
+    assert scores({"kind": "column", "column": "ok"}, ok=["TRUE", "no", "0.5"]) == [1, 0, 0.5]
+
+
+def test_length_normalising_stops_the_shorter_choice_from_winning():
+    rows = {"choices": [["no", "a long answer"]] * 2, "llm_loglikelihoods": [[-4.0, -9.0], None], "expected": [1, 0]}
+    assert scores("multiple_choice", **rows) == [0, 0]
+    assert scores("multiple_choice_norm", **rows) == [1, 0]
+
+
+def test_an_expected_number_that_is_also_another_choices_text_is_refused():
+    rows = {"choices": [["1", "2", "3"]], "llm_loglikelihoods": [[-1.0, -2.0, -3.0]], "expected": ["1"]}
+    with pytest.raises(InvalidInput, match="expected_as"):
+        scores("multiple_choice", **rows)
+    assert scores({"kind": "multiple_choice", "expected_as": "text"}, **rows) == [1]
+
+
+PIECES = [
+    "\\boxed{",
+    "}",
+    "{",
+    '{"a":',
+    "answer is ",
+    "1",
+    ",",
+    ".",
+    "-",
+    "/0",
+    "e9",
+    "**",
+    "(B)",
+    "\n",
+    "٣",
+    "</think>",
+]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join))
+def test_no_response_breaks_a_scorer(response):
+    for scorer, expected in {
+        "exact": "x",
+        "f1": "x",
+        "final_number": 1,
+        "choice": "B",
+        "json_fields": {"a": 1},
+    }.items():
+        assert 0 <= score(scorer, response, expected) <= 1
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("piece", ["9", "1,", " ", "\n", "*", "{", '{"a":', "\\boxed{", "answer:", "####", "A ", "("])
+def test_a_model_stuck_in_a_loop_is_scored_wrong_without_stalling_the_eval(piece):
+    for scorer, expected in {"exact": "x", "final_number": 7, "choice": "B", "json_fields": {"b": 1}}.items():
+        assert score(scorer, "x y " + piece * 30_000 + "!", expected) == 0

@@ -1,0 +1,165 @@
+"""What the gate and the intervals do over many made-up nights. The manual's figures are from:
+
+NIGHTS=10000 pytest -s tests/evals/test_simulation.py
+"""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import stats
+
+from airflow_llm_provider.evals import Eval
+from airflow_llm_provider.evals.answers import Answers, Columns
+from airflow_llm_provider.evals.measure import Scored
+from airflow_llm_provider.evals.night import Baseline, Night
+from airflow_llm_provider.evals.pairing import pair
+
+NIGHTS = int(os.environ.get("NIGHTS", "200"))
+ROWS, ALPHA = 1319, 0.01
+
+
+class Nights:
+    """Puts made-up scores through the real gate."""
+
+    def __init__(self, sources, *, samples=1, scorers=1, clustered=False, alpha=ALPHA):
+        ids = np.repeat(np.arange(len(sources)), samples)
+        self.answers = Answers(pa.table({"id": ids, "source": np.repeat(sources, samples)}), Columns(id="id"), "")
+        self.pairing = pair(self.answers, self.answers, [])
+        self.spec = Eval.parse(
+            {
+                "results": "unused",
+                "destination": "unused",
+                "scorer": [{"kind": "exact", "name": f"score{number}"} for number in range(scorers)],
+                "cluster_by": "source" if clustered else None,
+                "alpha": alpha,
+            }
+        )
+
+    def scored(self, draw):
+        return {each.label: Scored.of(each, self.answers, draw()) for each in self.spec.scorer}
+
+    def night(self, baseline, tonight):
+        return Night(self.spec, self.answers, tonight, Baseline(self.answers, baseline, self.pairing))
+
+
+def measured(name, outcomes):
+    print(f"\n{name}: {np.mean(outcomes):.2%} of {len(outcomes):,}")
+    return int(np.sum(outcomes)), len(outcomes)
+
+
+def assert_at_most(rate, name, outcomes):
+    assert stats.binomtest(*measured(name, outcomes), rate, alternative="greater").pvalue > 0.01
+
+
+def assert_at_least(rate, name, outcomes):
+    assert stats.binomtest(*measured(name, outcomes), rate, alternative="less").pvalue > 0.01
+
+
+def chances(random, flip_rate, rows=ROWS):
+    """Each question's chance of a right answer, around 55%, such that this share flips between two nights."""
+    spread = flip_rate / (2 * 0.55 * 0.45 - flip_rate)
+    return stats.beta.ppf((random.permutation(rows) + 0.5) / rows, 0.55 * spread, 0.45 * spread)
+
+
+def lowered(chance, drop):
+    return chance * (1 - drop / chance.mean())
+
+
+@pytest.mark.parametrize("scorers", [1, 5])
+def test_an_unchanged_model_fails_no_more_nights_of_a_history_than_alpha(scorers):
+    random, nights = np.random.default_rng(1), Nights(range(ROWS), scorers=scorers)
+    chance, alarms = chances(random, 0.2), []
+    baseline = nights.scored(lambda: random.random(ROWS) < chance)
+    for _ in range(NIGHTS):
+        tonight = nights.scored(lambda: random.random(ROWS) < chance)
+        alarms.append(nights.night(baseline, tonight).decision.verdict != "passed")
+        baseline = baseline if alarms[-1] else tonight
+    assert_at_most(ALPHA, f"false alarms, {scorers} gated", alarms)
+
+
+def test_many_gated_scores_share_one_false_alarm_rate():
+    # At this alpha, scores gated one by one would fail four nights in ten, which a short run can see.
+    random, nights = np.random.default_rng(2), Nights(range(200), scorers=5, alpha=0.2)
+    runs = ([nights.scored(lambda: random.random(200)) for _ in "ab"] for _ in range(NIGHTS))
+    assert_at_most(0.2, "false alarms at 0.2", [nights.night(*run).decision.verdict != "passed" for run in runs])
+
+
+@pytest.mark.parametrize(("flip_rate", "power"), [(0.05, 0.99), (0.1, 0.97), (0.25, 0.77)])
+def test_a_five_point_drop_on_1319_rows_is_caught(flip_rate, power):
+    random, nights = np.random.default_rng(3), Nights(range(ROWS))
+    before = chances(random, flip_rate)
+    after, caught, covered = lowered(before, 0.05), [], []
+    for _ in range(NIGHTS):
+        night = nights.night(*(nights.scored(lambda each=each: random.random(ROWS) < each) for each in (before, after)))
+        caught.append(night.decision.verdict == "regressed")
+        covered.append(night.findings[0].comparison.low <= -0.05 <= night.findings[0].comparison.high)
+    assert_at_least(power, f"5-point drops caught, {flip_rate:.0%} of rows flipping", caught)
+    assert_at_least(1 - ALPHA, "the drop within its interval", covered)
+
+
+@pytest.mark.parametrize("flip_rate", [0.002, 0.2])
+def test_the_drop_that_the_gate_says_it_can_detect_is_caught_about_four_times_in_five(flip_rate):
+    random, nights = np.random.default_rng(4), Nights(range(ROWS))
+    chance = chances(random, flip_rate)
+
+    def night(drop):
+        draws = (lambda each=each: random.random(ROWS) < each for each in (chance, lowered(chance, drop)))
+        return nights.night(*map(nights.scored, draws))
+
+    drop = np.mean([night(0).findings[0].comparison.detectable_drop for _ in range(20)])
+    caught = [night(drop).decision.verdict == "regressed" for _ in range(NIGHTS)]
+    assert_at_least(0.78, f"the stated drop of {drop:.1%} caught", caught)
+    assert np.mean(caught) < 0.92
+
+
+def independent(random, sources):
+    return random.random(len(sources)) < 0.55
+
+
+def nearly_all_right(random, sources):
+    return random.random(len(sources)) < 0.97
+
+
+def partial_credit(random, sources):
+    return random.beta(0.8, 0.2, len(sources))
+
+
+def by_source(random, sources):
+    return random.random(len(sources)) < random.beta(2.2, 1.8, max(sources) + 1)[sources]
+
+
+def four_samples(random, sources):
+    return random.random(4 * len(sources)) < np.repeat(random.beta(0.55, 0.45, len(sources)), 4)
+
+
+UNEVEN = np.repeat(np.arange(30), np.round(np.geomspace(2, 80, 30)).astype(int))
+
+
+@pytest.mark.parametrize(
+    ("draw", "truth", "sources", "options"),
+    [
+        (independent, 0.55, np.arange(ROWS), {}),
+        (nearly_all_right, 0.97, np.arange(100), {}),
+        (partial_credit, 0.8, np.arange(100), {}),
+        (by_source, 0.55, UNEVEN, {"clustered": True}),
+        (four_samples, 0.55, np.arange(100), {"samples": 4}),
+    ],
+)
+def test_intervals_cover_the_truth_and_the_gate_stays_quiet(draw, truth, sources, options):
+    random, nights = np.random.default_rng(5), Nights(sources, **options)
+    covered, alarms = [], []
+    for _ in range(NIGHTS):
+        night = nights.night(*(nights.scored(lambda: draw(random, sources)) for _ in "ab"))
+        covered.append(night.findings[0].estimate.low <= truth <= night.findings[0].estimate.high)
+        alarms.append(night.decision.verdict != "passed")
+    assert_at_least(0.94, f"coverage, {draw.__name__}", covered)
+    assert_at_most(ALPHA, f"false alarms, {draw.__name__}", alarms)
+
+
+def test_rows_that_share_a_source_mislead_without_cluster_by():
+    random, nights = np.random.default_rng(5), Nights(UNEVEN)
+    runs = ([nights.scored(lambda: by_source(random, UNEVEN)) for _ in "ab"] for _ in range(NIGHTS))
+    alarms = [nights.night(*run).decision.verdict != "passed" for run in runs]
+    assert_at_least(0.1, "false alarms, by_source with no cluster_by", alarms)
