@@ -17,9 +17,11 @@ _ONLY_IN = {
     1: frozenset({"max_dec_len", "block_bs", "max_cached_tasks", "dtype", "cache_int8", "model_repository"}),
     2: frozenset({"quantization", "revision"}),
 }
-# It writes below log/ in its working directory, and its workers' errors go nowhere else.
-_IN_SCRATCH = (
-    'cd "$FASTDEPLOY_SCRATCH" && mkdir -p log || exit; tail -F log/workerlog.0 2>/dev/null & exec tritonserver "$@"'
+# It writes below log/ in its working directory, and its workers' errors go nowhere else. It is too slow to stop, and
+# so is killed before it removes its shared memory.
+_WRAPPER = (
+    'cd "$FASTDEPLOY_SCRATCH" && mkdir -p log || exit; trap exit TERM; trap "rm -f /dev/shm/*{unique}*" EXIT; '
+    'tail -F log/workerlog.0 2>/dev/null & tritonserver "$@" & wait $!'
 )
 # What its makers' start script sets, where the code's own defaults differ.
 _TUNING = {
@@ -157,7 +159,7 @@ class FastDeploy(Engine):
             **dict.fromkeys(("INFER_QUEUE_PORT", "INTER_PROC_PORT"), queue),
         }
         return Launch(
-            program=["/bin/sh", "-c", _IN_SCRATCH, "tritonserver"],
+            program=["/bin/sh", "-c", _WRAPPER.format(unique=unique), "tritonserver"],
             args=[*flags(options), *pools, *self.args],
             env=_TUNING | {name: str(value) for name, value in settings.items()},
         )

@@ -74,7 +74,7 @@ class JetStream(Engine):
         return self.max_target_length - self.longest_prompt if self.max_target_length else 1024
 
     def fixed_port(self) -> int | None:
-        return self.port or (_MAXTEXT_PORT if self.server == "maxtext" else None)
+        return _MAXTEXT_PORT if self.server == "maxtext" else self.port
 
     def launch(self, site: Site) -> Launch:
         if self.server == "own":
@@ -123,6 +123,8 @@ class JetStream(Engine):
                 raise InvalidJob("JetStream(server='own') needs your server's command, as in Process(command=[...]).")
             if ignored := sorted(self.chosen().keys() & _MAXTEXT_ONLY):
                 raise InvalidJob(f"Only MaxText's server takes {', '.join(ignored)}. Give yours its options in args.")
+        elif self.port:
+            raise InvalidJob(f"MaxText's server always listens on {_MAXTEXT_PORT}. Leave port out.")
         elif not (self.runtime.command or self.config or (self.model_name and self.checkpoint)):
             raise InvalidJob("JetStream needs model_name and checkpoint, or MaxText would answer with random weights.")
 

@@ -6,27 +6,22 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-import huggingface_hub
 import jinja2
 import tokenizers
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import EngineError, EngineRefused, RowFailed
 from airflow_llm_provider.types import Message, Mode
 
+_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _LOADING = threading.Lock()
 _ADVICE = "Give the engine tokenizer=..., the name or folder of one that has"
 
@@ -34,17 +29,19 @@ _ADVICE = "Give the engine tokenizer=..., the name or folder of one that has"
 class Tokenizer:
     """Made from the files that Transformers saves, without running any code of the model's."""
 
-    def __init__(self, name: str, read: Callable[[str], str | None]) -> None:
+    def __init__(self, name: str, files: Mapping[str, str]) -> None:
         self.name = name
-        definition = read("tokenizer.json")
-        if definition is None:
+        if "tokenizer.json" not in files:
             raise EngineRefused(f"{name} has no tokenizer.json, which this engine needs here. {_ADVICE} it.")
+        definition = json.loads(files["tokenizer.json"])
+        self.special_ids = {token["id"] for token in definition.get("added_tokens", ()) if token["special"]}
         # Some are saved with settings that would silently cut or pad a prompt.
-        core = tokenizers.Tokenizer.from_str(json.dumps(json.loads(definition) | {"truncation": None, "padding": None}))
+        core = tokenizers.Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
         # From tokenizers 1.0 on, only a compiled one encodes.
         self._core = core.compile() if hasattr(core, "compile") else core
 
-        config = json.loads(read("special_tokens_map.json") or "{}") | json.loads(read("tokenizer_config.json") or "{}")
+        config = json.loads(files.get("special_tokens_map.json", "{}"))
+        config |= json.loads(files.get("tokenizer_config.json", "{}"))
         self._special = {
             key: token["content"] if isinstance(token, dict) else token
             for key, token in config.items()
@@ -53,7 +50,7 @@ class Tokenizer:
         self.bos: str = self._special.get("bos_token", "")
         self.bos_id: int | None = self._core.token_to_id(self.bos)
 
-        source = read("chat_template.jinja") or config.get("chat_template")
+        source = files.get("chat_template.jinja") or config.get("chat_template")
         if isinstance(source, list):
             source = {named["name"]: named["template"] for named in source}.get("default")
         self._source: str | None = source
@@ -106,14 +103,12 @@ def load_tokenizer(engine: Engine, name: str, revision: str | None, token: str |
 
 @functools.lru_cache(maxsize=4)
 def _load(name: str, revision: str | None, token: str | None) -> Tokenizer:
-    folder = Path(name).expanduser()
-
-    def read(file: str) -> str | None:
-        path = folder / file if folder.is_dir() else _download(name, file, revision, token)
-        return path.read_text(encoding="utf-8") if path and path.is_file() else None
-
     try:
-        return Tokenizer(name, read)
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            folder = Path(snapshot_download(name, revision=revision, token=token, allow_patterns=_FILES))
+        paths = (folder / file for file in _FILES)
+        return Tokenizer(name, {path.name: path.read_text(encoding="utf-8") for path in paths if path.is_file()})
     except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
         raise EngineRefused(
             f"This engine needs the tokenizer of {name!r}, which is neither a folder nor open to us on the Hub. "
@@ -123,19 +118,6 @@ def _load(name: str, revision: str | None, token: str | None) -> Tokenizer:
         raise EngineError(f"The tokenizer of {name} couldn't be read just now: {error}") from error
     except ValueError as error:
         raise EngineRefused(f"The tokenizer files of {name} are damaged ({error}). Copy them again.") from error
-
-
-def _download(repository: str, file: str, revision: str | None, token: str | None) -> Path | None:
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, token=token))
-    except LocalEntryNotFoundError:
-        # Offline, a file that isn't cached is taken not to exist. Otherwise, the Hub didn't answer.
-        unknown = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision) is None
-        if unknown and not huggingface_hub.constants.HF_HUB_OFFLINE:
-            raise
-        return None
-    except EntryNotFoundError:
-        return None
 
 
 @functools.lru_cache(maxsize=4)

@@ -41,7 +41,7 @@ class JetStreamClient(RpcClient):
                     made += sample.ids
         # Later releases send one token more than was asked for, and the end token too, which has no text.
         del made[most:]
-        cut_off = len(made) == most and tokenizer.decode(made[-1:]) != ""
+        cut_off = len(made) == most and tokenizer.special_ids.isdisjoint(made[-1:])
         answer = Answer(
             text=tokenizer.decode(made, after=prompt),
             finish_reason="length" if cut_off else "stop",

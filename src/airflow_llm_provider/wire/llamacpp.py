@@ -40,6 +40,8 @@ class LlamaCppClient(OpenAIClient):
         body = super().body(request)
         if "repetition_penalty" in body:
             body["repeat_penalty"] = body.pop("repetition_penalty")
+        if request.mode == "completion" and (wanted := body.pop("response_format", None)):
+            body["json_schema"] = wanted.get("json_schema", {}).get("schema", {"type": "object"})
         if body.get("logprobs") is not False and "logprobs" in body:
             # It sends none at all unless at least one alternative is asked for.
             key = "top_logprobs" if request.mode == "chat" else "logprobs"

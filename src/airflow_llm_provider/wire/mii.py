@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
 from airflow_llm_provider.engines import MII
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.runtimes import Process
-from airflow_llm_provider.types import About, Answer, Request
+from airflow_llm_provider.types import About, Answer, ErrorKind, Request
 from airflow_llm_provider.wire.rpc import RpcClient
 from airflow_llm_provider.wire.supplied import cut_at_stop, prompt_text, with_tokenizer
 
@@ -58,10 +59,10 @@ class MIIClient(RpcClient):
         return cut_at_stop(answer, request)
 
     def failure(self, code: Any, details: str) -> Exception:
-        if "must be greater than prompt_length" in details:
-            return RowFailed("too_long", details)
-        if "for GenerateParamsConfig" in details:
-            return RowFailed("rejected", details)
+        # The balancer wraps the replica's error in a page of its own.
+        if invalid := re.search(r"for GenerateParamsConfig(.*?)(\[type=|$)", details, re.DOTALL):
+            kind: ErrorKind = "too_long" if "greater than prompt_length" in invalid[1] else "rejected"
+            return RowFailed(kind, f"MII refused the request: {' '.join(invalid[1].split())}")
         return super().failure(code, details)
 
     async def _first_rank_listens(self) -> bool:

@@ -1,0 +1,19 @@
+"""vLLM from a venv of its own, with a replica on each free GPU."""
+
+from airflow.sdk import DAG
+
+from airflow_llm_provider.engines import VLLM
+from airflow_llm_provider.operators import BatchInferenceOperator
+from airflow_llm_provider.runtimes import Process
+
+with DAG("summarise_with_vllm", schedule="@daily", tags=["engines"]):
+    BatchInferenceOperator(
+        task_id="summarise",
+        engine=VLLM(
+            model="Qwen/Qwen2.5-7B-Instruct", max_model_len=8192, replicas="auto", runtime=Process(venv="/opt/vllm")
+        ),
+        source="s3://lake/reviews/{{ ds }}/",
+        destination="s3://lake/summaries/{{ ds }}/",
+        prompt="Summarise in one line: ${text}",
+        sampling={"max_tokens": 64},
+    )

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from airflow_llm_provider.engines import MII, VLLM, JetStream
+from airflow_llm_provider.errors import EngineRefused, RowFailed
+from airflow_llm_provider.models.tokenizer import check_tokenizer, load_tokenizer
+from tests.support.clients import BOS, END, save_tokenizer
+
+HELLO = [{"role": "user", "content": "Hi {{ 7 * 7 }}"}]
+
+
+def load(folder, **options):
+    name = save_tokenizer(folder, **options)
+    return load_tokenizer(MII(model=name), name, None, None)
+
+
+def test_a_conversation_is_rendered_with_the_models_tokens_and_the_jobs_variables(tmp_path):
+    assert load(tmp_path).render(HELLO, {"tail": "!"}) == "<s>user: Hi {{ 7 * 7 }}\n!assistant:"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ {'b': '<é>', 'a': 1} | tojson }}{{ eos_token }}", '{"b": "<é>", "a": 1}</s>'),
+        ("{% for n in [1, 2] %}\n  {% if n == 2 %}{% break %}{% endif %}\n{{ n }}{% endfor %}", "1"),
+        ("a {%- generation -%} b {%- endgeneration %}{{ strftime_now('%%') }}", "ab%"),
+        ([{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}], "yes"),
+    ],
+)
+def test_templates_have_what_transformers_gives_them(tmp_path, template, expected):
+    assert load(tmp_path, chat_template=template).render(HELLO, {}) == expected
+
+
+def test_a_template_file_comes_before_the_one_in_the_configuration(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("from the file")
+    assert load(tmp_path).render(HELLO, {}) == "from the file"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [("{{ raise_exception('Roles must alternate') }}", "must alternate"), ("{{ messages.append(1) }}", "unsafe")],
+)
+def test_what_a_template_refuses_or_may_not_do_fails_only_the_row(tmp_path, template, words):
+    with pytest.raises(RowFailed, match=words) as failed:
+        load(tmp_path, chat_template=template).render(HELLO, {})
+    assert failed.value.error.kind == "rejected"
+
+
+def test_a_saved_truncation_never_cuts_a_prompt(tmp_path):
+    truncation = {"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    assert load(tmp_path, definition={"truncation": truncation}).encode("ABCD") == [BOS, 65, 66, 67, 68]
+
+
+def test_a_continuation_keeps_its_first_space(tmp_path):
+    strips = {
+        "type": "Sequence",
+        "decoders": [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}],
+    }
+    tokenizer = load(tmp_path, definition={"decoder": strips})
+    assert tokenizer.decode([32, 66, END]) == "B"
+    assert tokenizer.decode([32, 66, END], after=[65]) == " B"
+
+
+def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(tmp_path):
+    model = save_tokenizer(tmp_path, chat_template=None)
+    check_tokenizer(JetStream(model=model), "completion", None, None)
+    check_tokenizer(VLLM(model=model), "chat", None, None)
+    with pytest.raises(EngineRefused, match=r"has no chat template.*mode='completion'"):
+        check_tokenizer(JetStream(model=model), "chat", None, None)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", "version 1 of a large-file pointer", "damaged"),
+        ("tokenizer_config.json", json.dumps({"chat_template": "{% if %}"}), "is broken"),
+    ],
+)
+def test_unusable_files_are_named(tmp_path, file, content, words):
+    model = save_tokenizer(tmp_path)
+    (tmp_path / file).write_text(content) if content else (tmp_path / file).unlink()
+    with pytest.raises(EngineRefused, match=words):
+        check_tokenizer(MII(model=model), "chat", None, None)
+
+
+def test_a_folder_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(EngineRefused, match="neither a folder nor"):
+        check_tokenizer(MII(model=tmp_path / "missing"), "chat", None, None)
