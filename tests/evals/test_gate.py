@@ -167,8 +167,13 @@ def test_changed_missing_and_new_rows_are_named_and_left_out(night):
     table[0]["question"], table[1]["answer"] = "Another question", "7"
     summary = night(2, table)
     assert summary["pairing"] == {
-        **{"paired": 97, "changed": 2, "missing": 1, "new": 1},
-        **{"changed_ids": ["q1", "q2"], "missing_ids": ["q0"], "new_ids": ["q100"]},
+        "paired": 97,
+        "changed": 2,
+        "missing": 1,
+        "new": 1,
+        "changed_ids": ["q1", "q2"],
+        "missing_ids": ["q0"],
+        "new_ids": ["q100"],
         "changed_columns": ["answer", "question"],
     }
     assert (summary["verdict"], comparison(summary)["worse"]) == ("passed", 0)

@@ -1,4 +1,4 @@
-"""The scorer and the gate against GSM8K's published model solutions. REFERENCE_DATA is the folder that holds `data/`."""
+"""The scorer and the gate against GSM8K's published model solutions. The folder REFERENCE_DATA holds `data/`."""
 
 import os
 from pathlib import Path
