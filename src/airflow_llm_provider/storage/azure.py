@@ -62,7 +62,7 @@ class Azure:
             shutil.copyfileobj(data, file, 1 << 20)
 
     def delete(self, place: Place) -> None:
-        self._client.get_blob_client(place.bucket, place.key).delete_blob(delete_snapshots=None)
+        self._client.get_blob_client(place.bucket, place.key).delete_blob()
 
     def judge(self, error: BaseException) -> Fault | None:
         if isinstance(error, exceptions.ServiceRequestError | exceptions.ServiceResponseError):

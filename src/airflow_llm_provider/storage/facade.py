@@ -21,6 +21,7 @@ from airflow_llm_provider.storage.urls import Place, parse
 from airflow_llm_provider.types import Login
 
 _SPOOL = 64 << 20
+_CLOUD_TYPES = ("aws", "s3", "google_cloud_platform", "wasb", "adls")
 
 
 class Storage:
@@ -39,7 +40,12 @@ class Storage:
 
     def check(self, url: str) -> None:
         """Raise ``InvalidJob`` for an unknown scheme, a missing extra or a Connection that doesn't suit the URL."""
-        self._find(url)
+        place, _ = self._find(url)
+        if place.scheme == "file" and self._login and self._login.conn_type in _CLOUD_TYPES:
+            raise InvalidJob(
+                f"{place.url} is a local path, but Connection {self._login.conn_id!r} is for an object store. "
+                "Start the URL with s3://, gs:// or azure://, or leave the Connection out."
+            )
 
     def give_up(self) -> None:
         """Stop waiting for a failing store: from now on each call, in any thread, makes one last try."""
@@ -121,7 +127,7 @@ class Storage:
 
         def whole(span: range) -> bytes:
             data = call("read", place, partial(fetch, span))
-            if not 0 < len(data) <= len(span) or (len(data) < len(span) <= 1 << 30):
+            if len(data) != len(span):
                 raise _changed(place)
             return data
 
@@ -129,7 +135,7 @@ class Storage:
 
     @contextmanager
     def _writer(self, url: str) -> Iterator[IO[bytes]]:
-        self.check(url)
+        self._find(url)
         # The bytes are kept until the end, so that a failed upload can start again.
         with tempfile.SpooledTemporaryFile(_SPOOL) as spool:
             yield cast(IO[bytes], _KeptOpen(spool))
@@ -196,9 +202,4 @@ def _connect(place: Place, login: Login | None) -> Store:
             with needs_extra("azure", "An azure:// URL"):
                 from airflow_llm_provider.storage.azure import Azure
             return Azure(login, place.account)
-    if login and login.conn_type in ("aws", "s3", "google_cloud_platform", "wasb", "adls"):
-        raise InvalidJob(
-            f"{place.url} is a local path, but Connection {login.conn_id!r} is for an object store. "
-            "Start the URL with s3://, gs:// or azure://, or leave the Connection out."
-        )
     return local.Local()

@@ -10,6 +10,8 @@ from typing import Any
 
 #: A request costs about as much as this many bytes, so no read asks for less.
 _WINDOW = 2 << 20
+#: A failed request repeats no more than this.
+_LARGEST = 32 << 20
 
 
 class RangeReader(io.RawIOBase):
@@ -60,7 +62,7 @@ class RangeReader(io.RawIOBase):
             if first <= start < first + len(data):
                 return data[start - first : stop - first]
         if stop - start >= _WINDOW:
-            return self._fetch(range(start, stop))
+            return self._fetch(range(start, min(stop, start + _LARGEST)))
         first = max(0, min(start, self._size - _WINDOW))
         data = self._fetch(range(first, min(first + _WINDOW, self._size)))
         self._windows.append((first, data))

@@ -12,6 +12,7 @@ import botocore.config
 import botocore.credentials
 import botocore.exceptions
 import botocore.session
+import botocore.utils
 import smart_open.s3
 import urllib3.exceptions
 

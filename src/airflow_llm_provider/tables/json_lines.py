@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.tables import arrays, limits, text
@@ -36,7 +37,7 @@ def describe(file: IO[str], url: str) -> Layout:
             raise limits.too_wide(url)
         rows += len(group)
         batch = _batch(group, _schema(shape))
-        weights = pa.compute.max_element_wise(arrays.row_sizes(batch), pa.array(sizes, pa.int64()))
+        weights = pc.max_element_wise(arrays.row_sizes(batch), pa.array(sizes, pa.int64()))
         row_bytes = max(row_bytes, arrays.heaviest_stretch(weights))
     if rows == 1 and shape.fields and all(_by_row_number(column) for column in shape.fields.values()):
         raise InvalidInput(f"{url} holds columns, not rows. In pandas, use to_json(orient='records', lines=True).")
@@ -143,7 +144,8 @@ class _Document:
     def _refill(self) -> bool:
         if len(self._text) - self._at > limits.ROW_BYTES:
             raise limits.row_too_large(f"The value on line {self._line:,} of {self._url}")
-        more = self._file.read(max(1 << 20, min(len(self._text) - self._at, 16 << 20)))
+        text.refuse_crowded(self._text[self._at :], f"The value on line {self._line:,} of {self._url}")
+        more = self._file.read(max(1 << 20, min(len(self._text) - self._at, 4 << 20)))
         self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 

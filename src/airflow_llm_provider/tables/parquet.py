@@ -8,6 +8,7 @@ from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from airflow_llm_provider.tables import arrays, limits
@@ -124,7 +125,7 @@ def _repetition(group: Any) -> float:
 
 
 def _sampled_row_bytes(file: IO[bytes], footer: Any, group: int, url: str) -> int:
-    """Weigh a group's first rows. Text is left in its dictionary, so many rows cost little for as long as that lasts."""
+    """Weigh a group's first rows. Text is left in its dictionary, so many rows cost little while that lasts."""
     texts = [chunk for chunk in _chunks(footer.row_group(group)) if chunk.physical_type == "BYTE_ARRAY"]
     if not texts:
         return 0
@@ -144,7 +145,7 @@ def _sampled_row_bytes(file: IO[bytes], footer: Any, group: int, url: str) -> in
         step = min(step * 4, 1 << 15 if harmless else 64)
         parquet.reader.set_batch_size(step)
     weights = pa.chunked_array(sizes, pa.int64()).combine_chunks()
-    if (pa.compute.max(weights).as_py() or 0) > limits.ROW_BYTES:
+    if (pc.max(weights).as_py() or 0) > limits.ROW_BYTES:
         raise limits.row_too_large(f"A row in group {group + 1} of {url}")
     group_footer = footer.row_group(group)
     others = sum(chunk.num_values * 8 for chunk in _chunks(group_footer) if chunk.physical_type != "BYTE_ARRAY")

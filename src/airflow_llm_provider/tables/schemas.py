@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import combinations
 
 import pyarrow as pa
@@ -138,9 +138,8 @@ def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     """Arrow's own promotion, less the cases in which it loses something."""
 
-    def mixes(test: object, second: object) -> bool:
-        assert callable(test) and callable(second)  # noqa: PT018
-        return bool((test(one) and second(other)) or (test(other) and second(one)))
+    def mixes(first: Callable[[pa.DataType], bool], second: Callable[[pa.DataType], bool]) -> bool:
+        return (first(one) and second(other)) or (first(other) and second(one))
 
     texts = (pa.string(), pa.large_string())
     if (one in texts) != (other in texts) or mixes(types.is_decimal, types.is_floating):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import islice, takewhile
 from typing import IO
 from urllib.parse import unquote
 
@@ -77,7 +76,8 @@ def find_shards(storage: Storage, sources: Sequence[str]) -> list[Shard]:
             missing.append(source)
     if missing and len(missing) < len(roots):
         raise InvalidInput(f"Nothing is at {', '.join(missing[:10])}. Correct it, or take it out of the sources.")
-    shared = len(os.path.commonprefix([root.rstrip("/").split("/") for root in roots]))
+    levels = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     shards = (
         Shard("/".join(filter(None, entry.url.split("/")[shared:])), entry.url, entry.size, entry.stamp)
         for entry in entries.values()

@@ -12,6 +12,7 @@ from typing import IO, TypeVar
 import pyarrow as pa
 from smart_open.compression import compression_wrapper
 
+from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.tables import limits
 
 T = TypeVar("T")
@@ -36,10 +37,18 @@ def lines(file: IO[str], url: str, head: str = "") -> Iterator[str]:
     for number, line in enumerate(chain(_LINE.findall(head + readline()), iter(readline, "")), 1):
         if len(line) > limits.ROW_BYTES:
             raise limits.row_too_large(f"Line {number:,} of {url}")
+        if len(line) > limits.ROW_VALUES:
+            refuse_crowded(line, f"Line {number:,} of {url}")
         blank = blank + 1 + len(line) // 64 if line.isspace() else 0
         if blank > limits.BLANK_LINES:
             raise limits.too_blank(f"{url}, up to line {number:,},")
         yield line
+
+
+def refuse_crowded(row: str, where: str) -> None:
+    """Parsed, each small value takes tens of times its length, so a row's size alone doesn't bound memory."""
+    if sum(map(row.count, ",;|\t[{")) > limits.ROW_VALUES:
+        raise InvalidInput(f"{where} has more than the limit of {limits.ROW_VALUES:,} values in a row. Split it.")
 
 
 def groups(rows: Iterable[tuple[T, int]], most: int = 2048) -> Iterator[tuple[list[T], list[int]]]:

@@ -1,0 +1,92 @@
+"""The storage tests on SeaweedFS, Azurite and an emulator of Google Cloud Storage."""
+
+import dataclasses
+import datetime
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from azure.storage.blob import BlobServiceClient, generate_container_sas
+
+from airflow_llm_provider.errors import StorageError
+from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.types import Login
+from tests.storage.test_stores import NOISE, TestEveryStore, TestFaults  # noqa: F401
+from tests.support import stores
+
+
+def _server(start):
+    @pytest.fixture(scope="module")
+    def server(tmp_path_factory):
+        with start(tmp_path_factory.mktemp(start.__name__)) as store:
+            yield store
+
+    return server
+
+
+s3 = _server(stores.seaweedfs)
+azure = _server(stores.azurite)
+gcs = _server(stores.gcs_emulator)
+
+
+@pytest.fixture(params=["s3", "azure", "gcs"])
+def remote(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def store(remote):
+    return remote
+
+
+@pytest.mark.parametrize("remote", ["s3", "azure"], indirect=True)
+def test_a_listing_goes_past_its_first_page(remote):
+    storage = Storage(remote.login)
+    urls = [f"{remote.url}/many/{number:04}" for number in range(1005)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda url: storage.write(url, b""), urls))
+    assert [entry.url for entry in storage.list(f"{remote.url}/many")] == urls
+
+
+def test_a_large_file_is_uploaded_in_parts(remote):
+    storage = Storage(remote.login)
+    storage.write(f"{remote.url}/large", NOISE * 14)
+    with storage.open(f"{remote.url}/large") as file:
+        assert [file.read(len(NOISE)) == NOISE for _ in range(15)] == [True] * 14 + [False]
+
+
+def test_a_wrong_s3_key_is_refused(s3):
+    with pytest.raises(StorageError, match="Check the credentials"):
+        Storage(dataclasses.replace(s3.login, password="wrong")).list(s3.url)
+
+
+@pytest.fixture
+def account(azure):
+    return BlobServiceClient.from_connection_string(azure.login.extra["connection_string"])
+
+
+def test_azure_takes_an_account_key(azure, account):
+    key = account.credential.account_key
+    for fields in ({"password": key}, {"extra": {"shared_access_key": key}}, {"extra": {"account_key": key}}):
+        storage = Storage(Login(conn_id="azure", conn_type="wasb", host=account.url, login="tester", **fields))
+        storage.write(f"{azure.url}/by-key", b"x")
+        assert storage.read(f"{azure.url}/by-key") == b"x"
+
+
+def test_a_read_only_sas_token_reads_and_stays_out_of_errors_and_logs(azure, account, caplog):
+    caplog.set_level("INFO")
+    expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=1)
+    token = generate_container_sas("tester", "lake", account.credential.account_key, permission="rl", expiry=expiry)
+    Storage(azure.login).write(f"{azure.url}/by-token", b"x")
+    storage = Storage(Login(conn_id="azure", conn_type="wasb", host=account.url, extra={"sas_token": token}))
+    assert storage.read(f"{azure.url}/by-token") == b"x"
+    with pytest.raises(StorageError, match="Check the credentials") as caught:
+        storage.write(f"{azure.url}/by-token", b"y")
+    assert "sig=" not in str(caught.value) + caplog.text
+
+
+def test_the_folders_of_a_hierarchical_namespace_are_no_files(azure, account):
+    account.get_blob_client("lake", "tree/sub").upload_blob(b"", metadata={"hdi_isfolder": "true"})
+    storage = Storage(azure.login)
+    storage.write("abfss://lake@tester.dfs.core.windows.net/tree/sub/x", b"x")
+    assert [entry.url for entry in storage.list(f"{azure.url}/tree")] == [f"{azure.url}/tree/sub/x"]
+    assert storage.stat(f"{azure.url}/tree/sub") is None
