@@ -33,14 +33,14 @@ def check_keys(values: object, known: Iterable[str], what: str) -> None:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def explained(what: str, skip: int = 0) -> Iterator[None]:
     """Turn pydantic's error into ours. The values stay out of it, since one could be a secret."""
     try:
         yield
     except ValidationError as invalid:
         problems: dict[str, list[str]] = {}
         for error in invalid.errors():
-            name = str(error["loc"][0]) if error["loc"] else what
+            name = str(error["loc"][skip]) if error["loc"][skip:] else what
             message = "is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
             problems.setdefault(name, []).append(message.removeprefix("Input "))
         listed = "; ".join(f"{name} {', or '.join(dict.fromkeys(said))}" for name, said in problems.items())

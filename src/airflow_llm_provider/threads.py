@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 import threading
@@ -24,7 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Airflow sends SIGKILL 5 s after SIGTERM.
-_WIND_DOWN_SECONDS = 4.0
+_SECONDS_AFTER_SIGTERM, _SECONDS_OTHERWISE = 4.0, 20.0
 THREAD_NAME = "airflow-llm"
 
 
@@ -44,9 +45,11 @@ class Stop:
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
         """Make SIGTERM raise. Airflow's own handler only calls ``on_kill``, and lets the task go on."""
-        previous = signal.getsignal(signal.SIGTERM)
+        previous, pid = signal.getsignal(signal.SIGTERM), os.getpid()
 
         def handle(signum: int, frame: FrameType | None) -> None:
+            if os.getpid() != pid:  # A fork, such as a multiprocessing pool's, inherits the handler.
+                os._exit(128 + signum)
             repeated = self.signum is not None
             self.request(signum)
             if callable(previous):
@@ -68,7 +71,7 @@ class Loop:
 
     def __init__(self, stop: Stop) -> None:
         self._stop = stop
-        self._deadline = 0.0
+        self._deadline, self._signalled = 0.0, False
 
     def __enter__(self) -> Self:
         import uvloop
@@ -92,6 +95,7 @@ class Loop:
         """The coroutine's result. Whatever interrupts the wait cancels the coroutine."""
         running = self.start(work)
         try:
+            self._stop.check()
             while not wait([running.outcome], timeout=0.05).done:
                 self._stop.check()
         except BaseException:
@@ -102,9 +106,15 @@ class Loop:
     def end(self, work: Background[Any]) -> None:
         """Cancel it, and give it a moment to clean up. All that one signal ends share that moment."""
         work.cancel()
-        if not (self._stop.signum and self._deadline):
-            self._deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        if not self._signalled:
+            self._signalled = self._stop.signum is not None
+            self._deadline = time.monotonic() + (_SECONDS_AFTER_SIGTERM if self._stop.signum else _SECONDS_OTHERWISE)
         wait([work.outcome], timeout=max(0, self._deadline - time.monotonic()))
+
+
+def run_until_stopped(work: Coroutine[Any, Any, T], stop: Stop) -> T:
+    with stop.on_signals(), Loop(stop) as loop:
+        return loop.run(work)
 
 
 class Background(Generic[T]):
@@ -154,9 +164,18 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], width: int = 16)
 
 async def first_of(*works: Awaitable[T]) -> T:
     """The outcome of whichever ends first. The others are cancelled, and have ended when this returns."""
+    return await _race(works, asyncio.FIRST_COMPLETED)
+
+
+async def all_of(*works: Awaitable[object]) -> None:
+    """Wait for all. A failure cancels the others, and is raised as itself, not in a group."""
+    await _race(works, asyncio.FIRST_EXCEPTION)
+
+
+async def _race(works: Iterable[Awaitable[T]], until: str) -> T:
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(tasks, return_when=until)
         ended = [task for task in tasks if task in done]
         return next((task for task in ended if task.exception()), ended[0]).result()
     finally:

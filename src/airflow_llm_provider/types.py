@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -72,6 +73,11 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     embedding: bytes | None = None
     input_truncated: bool = False
     error: RowError | None = None
+
+    @property
+    def vector(self) -> list[float] | None:
+        """The embedding as numbers."""
+        return None if self.embedding is None else array("f", self.embedding).tolist()
 
 
 @dataclass(frozen=True, kw_only=True)

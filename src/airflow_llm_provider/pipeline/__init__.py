@@ -1,0 +1,1 @@
+"""From shards to results: plan, read, render, order, dispatch, journal, commit."""

@@ -15,7 +15,8 @@ _LINE_LIMIT = 4000
 _BURST, _LINES_A_SECOND = 2000, 20
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _HINTS = {
-    r"out of memory|OutOfMemory|RESOURCE_EXHAUSTED|available KV cache memory|No available memory|Free memory on device": (
+    r"out of memory|OutOfMemory|RESOURCE_EXHAUSTED|available KV cache memory|No available memory"
+    r"|Free memory on device": (
         "It ran out of memory. Shorten the context (max_model_len), raise tensor_parallel, use a quantised model, "
         "or see what else holds the device."
     ),

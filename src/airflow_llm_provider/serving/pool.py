@@ -17,7 +17,7 @@ from airflow_llm_provider.serving.guarded import sweep
 from airflow_llm_provider.serving.local import LocalReplica
 from airflow_llm_provider.serving.remote import remote_replicas
 from airflow_llm_provider.serving.replica import BaseReplica
-from airflow_llm_provider.threads import off_loop
+from airflow_llm_provider.threads import all_of, off_loop
 from airflow_llm_provider.types import Endpoint, Login
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class EnginePool:
         self._replicas: Sequence[BaseReplica] = ()
         self._leases = contextlib.AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
-        self._devices, self._leased_at = 0, 0.0
+        self._devices, self._leased_at, self._released_at = 0, 0.0, 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -47,16 +47,23 @@ class EnginePool:
     @property
     def device_seconds(self) -> float:
         """Accelerators times the seconds since they were leased."""
-        return self._devices * (time.monotonic() - self._leased_at)
+        return self._devices * ((self._released_at or time.monotonic()) - self._leased_at)
 
     async def replicas(self) -> Sequence[BaseReplica]:
         if not self._replicas:
             self._replicas = await self._place()
         return self._replicas
 
+    async def start(self) -> BaseReplica:
+        """Start every replica now, and return the first."""
+        replicas = await self.replicas()
+        await all_of(*(replica.ready() for replica in replicas))
+        return replicas[0]
+
     def release(self) -> asyncio.Task[None]:
         """Begin to stop the engines and give the devices back, while the caller goes on with its uploads."""
         if self._closing is None:
+            self._released_at = time.monotonic()
             for replica in self._replicas:
                 if isinstance(replica, LocalReplica):
                     replica.end()

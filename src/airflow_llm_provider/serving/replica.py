@@ -21,6 +21,7 @@ class BaseReplica(ABC):
     """Implements ``types.Replica``."""
 
     owned: bool
+    endpoint: Endpoint
 
     def __init__(self, name: str, engine: Engine) -> None:
         self.name = name
@@ -28,6 +29,7 @@ class BaseReplica(ABC):
         self.about = About()
         self._client: BaseClient | None = None
         self._ready = False
+        self._failed: EngineError | None = None
         self._waiting_for = "nothing listens on its port"
 
     @property
@@ -51,12 +53,16 @@ class BaseReplica(ABC):
     async def ready(self) -> None:
         if self._ready:
             return
+        if self._failed:  # The next of several jobs would only pay for the same load again.
+            raise EngineError(f"{self.name} could not be started earlier in this task.") from self._failed
         started = time.monotonic()
         if self._client is None:
             self._client = client_class(self.engine)(self.engine, await self._start())
         if failure := await first_of(self._answers(), self.exited(), self._deadline()):
             await self.stop()
-            raise EngineError(f"{self.name} never became ready: it {failure}. {self.last_words()}".strip())
+            error = EngineError(f"{self.name} never became ready: it {failure}. {self.last_words()}".strip())
+            self._failed = error if self.owned else None
+            raise error
         self._ready = True
         version = f", version {self.about.version}" if self.about.version else ""
         log.info("%s is ready after %.0f s%s.", self.name, time.monotonic() - started, version)

@@ -1,0 +1,3 @@
+from airflow_llm_provider.cli import main
+
+main()

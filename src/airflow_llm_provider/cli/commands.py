@@ -1,0 +1,77 @@
+"""What each command does. Results go to standard output, and the log to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from airflow_llm_provider.cli.files import read_file
+from airflow_llm_provider.job import Job, parse_jobs
+from airflow_llm_provider.models.weights import identify
+from airflow_llm_provider.pipeline.context import Context
+from airflow_llm_provider.pipeline.planning import planner
+from airflow_llm_provider.pipeline.prompts.showing import show_answer, show_prompt
+from airflow_llm_provider.pipeline.results.destination import Destination
+from airflow_llm_provider.pipeline.results.status import describe_status
+from airflow_llm_provider.run import run
+from airflow_llm_provider.serving.dry_run import describe_launch
+from airflow_llm_provider.storage import Storage, normalise
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from airflow_llm_provider.types import Answer, Login
+
+
+def run_jobs(arguments: Namespace, stop: Stop) -> None:
+    given = read_file(arguments.file)
+    jobs = parse_jobs(given)
+    summaries = run_until_stopped(run(jobs, _logins_of(jobs)), stop)
+    print(json.dumps(summaries if given.get("jobs") else summaries[0], indent=2))
+
+
+def check_jobs(arguments: Namespace, stop: Stop) -> None:
+    jobs = parse_jobs(read_file(arguments.file))
+    logins, engine = _logins_of(jobs), jobs[0].engine
+    drafts = planner.check([Context(job, logins) for job in jobs], partial(identify, engine, logins))
+    for job, draft in zip(jobs, drafts, strict=True):
+        print(f"{job.folder}: {draft or 'skipped, since the source has no rows.'}")
+        for number, ask in enumerate(draft.first if draft else (), 1):
+            print(f"\nRow {number}:")
+            print(show_answer(ask) if isinstance(ask, Answer) else show_prompt(ask[0].prompt))
+        print(f"\nSampling: {json.dumps(job.options())}")
+    print(f"Engine: {describe_launch(engine)}")
+
+
+def evaluate_answers(arguments: Namespace, stop: Stop) -> None:
+    from airflow_llm_provider.evals import Eval, evaluate
+
+    spec = Eval.parse(read_file(arguments.file))
+    print(json.dumps(evaluate(spec, _logins(spec.conn_ids())), indent=2))
+
+
+def show_status(arguments: Namespace, stop: Stop) -> None:
+    login = _logins([arguments.conn_id])[arguments.conn_id] if arguments.conn_id else None
+    print(describe_status(Destination(Storage(login), normalise(arguments.destination))))
+
+
+def _logins_of(jobs: Iterable[Job]) -> dict[str, Login]:
+    return _logins([conn_id for job in jobs for conn_id in job.conn_ids()])
+
+
+def _logins(conn_ids: list[str]) -> dict[str, Login]:
+    if not conn_ids:  # Importing Airflow takes seconds.
+        return {}
+    with contextlib.redirect_stdout(sys.stderr):
+        from airflow_llm_provider.hooks.connections import logins
+
+        return logins(conn_ids)
+
+
+COMMANDS: dict[str, Callable[[Namespace, Stop], None]] = {
+    "run": run_jobs,
+    "check": check_jobs,
+    "eval": evaluate_answers,
+    "status": show_status,
+}

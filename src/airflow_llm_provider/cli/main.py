@@ -1,0 +1,70 @@
+"""Arguments, logging and the exit status."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from airflow_llm_provider.errors import ProviderError, Stopped
+from airflow_llm_provider.threads import THREAD_NAME, Stop
+
+_STATUSES = "Exit status: 0 done, 1 the run failed, 2 the job or its input is invalid, 3 a gate failed, 128+N signal N."
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = _parser().parse_args(argv)
+    _log_to_stderr()
+    stop, status = Stop(), 0
+    try:
+        with stop.on_signals():
+            from airflow_llm_provider.cli import commands
+
+            commands.COMMANDS[arguments.command](arguments, stop)
+    except (ProviderError, KeyboardInterrupt) as error:
+        failure = error if isinstance(error, ProviderError) else Stopped(signal.SIGINT)
+        print(f"airflow-llm: {failure}", file=sys.stderr)
+        status = failure.exit_status
+    if status and any(thread.name == THREAD_NAME for thread in threading.enumerate()):
+        # Python's shutdown aborts if an abandoned thread is inside pyarrow, and the status would be lost.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="airflow-llm", description="Batch inference jobs.", epilog=_STATUSES)
+    parser.add_argument("--version", action="version", version=version("airflow-llm-provider"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in {
+        "run": "run a job, or resume it",
+        "check": "check a job and show its first prompts, without starting or writing anything",
+        "eval": "score answers, and compare them with a baseline",
+    }.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("file", help="YAML or JSON, whose keys are the operator's arguments")
+    status = commands.add_parser("status", help="show how far a destination is")
+    status.add_argument("destination")
+    status.add_argument("--conn-id", help="an Airflow Connection to its store")
+    return parser
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    handler = _AboveTheBar()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("airflow_llm_provider")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

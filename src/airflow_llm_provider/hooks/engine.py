@@ -1,0 +1,129 @@
+"""An engine, for people who write their own task. Dag files import this, so the heavy parts load only when used."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook
+
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.hooks.connections import logins
+from airflow_llm_provider.threads import Loop, Stop, off_loop, run_until_stopped
+
+if TYPE_CHECKING:
+    from airflow_llm_provider.engines import Engine
+    from airflow_llm_provider.job import Job, Questions
+    from airflow_llm_provider.serving.pool import EnginePool
+    from airflow_llm_provider.serving.replica import BaseReplica
+    from airflow_llm_provider.types import Answer, Login, Message
+
+_GENERATE_OPTIONS = (
+    *("sampling", "system", "mode", "response_schema"),
+    *("max_concurrency", "max_attempts", "max_restarts", "stall_timeout", "row_timeout"),
+)
+
+
+class EngineHook(BaseHook):
+    """Starts an engine, and always stops it.
+
+    :param engine: Such as ``VLLM(model=...)``.
+    """
+
+    def __init__(self, engine: Engine | Mapping[str, Any]) -> None:
+        super().__init__()
+        self.engine = engine
+
+    @contextlib.contextmanager
+    def serve(self) -> Iterator[Server]:
+        """A ready server, which is stopped when the block ends. Inside the block, a SIGTERM raises."""
+        from airflow_llm_provider.job import engine_conn_ids, parse_engine
+        from airflow_llm_provider.models.weights import identify
+        from airflow_llm_provider.serving.pool import EnginePool
+
+        engine, stop = parse_engine(self.engine), Stop()
+        found = logins(engine_conn_ids(engine))
+        with stop.on_signals(), Loop(stop) as loop:
+            pool = EnginePool(engine, found, loop.run(off_loop(identify, engine, found)))
+            holding = loop.start(_hold(pool, stop))
+            try:
+                yield Server(loop, pool, loop.run(pool.start()))
+            finally:
+                loop.end(holding)
+
+    def generate(self, prompts: Iterable[str | list[Message]], **options: Any) -> list[Answer]:
+        """Start the engine, do as ``Server.generate`` does, and stop it."""
+        _questions(self.engine, prompts, options)
+        with self.serve() as server:
+            return server.generate(prompts, **options)
+
+    def run(self, **arguments: Any) -> Any:
+        """Run a whole job, which takes ``BatchInferenceOperator``'s arguments, and return its summary."""
+        from airflow_llm_provider.run import run
+
+        summaries = run_until_stopped(run(*_jobs(self.engine, arguments)), Stop())
+        return summaries if arguments.get("jobs") else summaries[0]
+
+
+class Server:
+    """A loaded model, from ``EngineHook.serve``."""
+
+    def __init__(self, loop: Loop, pool: EnginePool, replica: BaseReplica) -> None:
+        self._loop, self._pool, self._replica = loop, pool, replica
+
+    @property
+    def url(self) -> str:
+        """The server's root. OpenAI's routes are below ``/v1``. A restart changes it, and the key."""
+        return self._replica.endpoint.url
+
+    @property
+    def api_key(self) -> str | None:
+        return self._replica.endpoint.api_key
+
+    @property
+    def model(self) -> str:
+        return str(self._pool.engine.model)
+
+    def generate(self, prompts: Iterable[str | list[Message]], **options: Any) -> list[Answer]:
+        """One answer for each text or list of messages, in order. A failed one has its ``error`` set.
+
+        :param options: ``sampling``, ``system``, ``mode``, ``response_schema``, and a job's limits.
+        """
+        from airflow_llm_provider.pipeline.generate import generate
+
+        return self._loop.run(generate(self._pool, _questions(self._pool.engine, prompts, options), list(prompts)))
+
+    def run(self, **arguments: Any) -> Any:
+        """Run a whole job on the loaded model, and return its summary."""
+        from airflow_llm_provider.run import run_on
+
+        summaries = self._loop.run(run_on(self._pool, *_jobs(self._pool.engine, arguments)))
+        return summaries if arguments.get("jobs") else summaries[0]
+
+
+async def _hold(pool: EnginePool, stop: Stop) -> None:
+    """The engine goes at a SIGTERM even if the user's code swallows the exception."""
+    async with pool:
+        while not stop.signum:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+
+
+def _jobs(engine: object, arguments: dict[str, Any]) -> tuple[list[Job], dict[str, Login]]:
+    from airflow_llm_provider.job import parse_jobs
+
+    if "engine" in arguments:
+        raise InvalidJob("The hook has its engine already. Leave engine out of run's arguments.")
+    jobs = parse_jobs({**arguments, "engine": engine})
+    return jobs, logins(conn_id for job in jobs for conn_id in job.conn_ids())
+
+
+def _questions(engine: object, prompts: object, options: dict[str, Any]) -> Questions:
+    from airflow_llm_provider.job import Questions
+    from airflow_llm_provider.options import check_keys
+
+    if isinstance(prompts, str):
+        raise InvalidJob("generate takes a list of prompts. For one, write generate([prompt]).")
+    check_keys(options, _GENERATE_OPTIONS, "generate call")
+    return Questions.parse({**options, "engine": engine})

@@ -1,0 +1,54 @@
+"""Files by URL, with an Airflow Connection."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from airflow.sdk import BaseHook
+
+from airflow_llm_provider.hooks.connections import logins
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from airflow_llm_provider.storage import Entry, Storage
+
+Location = str | os.PathLike[str]
+
+
+class StorageHook(BaseHook):
+    """Local folders, ``s3://``, ``gs://`` and ``azure://``.
+
+    :param conn_id: A Connection to the store. Without one, the SDK finds its own credentials.
+    """
+
+    def __init__(self, conn_id: str | None = None) -> None:
+        super().__init__()
+        self.conn_id = conn_id
+
+    def open(self, url: Location, mode: Literal["rb", "wb"] = "rb") -> Any:
+        """A binary file, for a ``with`` block. One that is written appears whole when the block ends, or not at all."""
+        return self._storage.open(os.fspath(url), mode)
+
+    def read_batches(self, url: Location) -> Iterator[pa.RecordBatch]:
+        """The rows of a file, folder or glob, streamed in one schema, as a job's ``source`` would read them."""
+        from airflow_llm_provider import tables
+        from airflow_llm_provider.errors import NoRows
+
+        if not (shards := tables.find_shards(self._storage, [os.fspath(url)])):
+            raise NoRows(f"There is no file in {url}. Check the path.")
+        schema = tables.unify((shard.name, tables.describe(self._storage, shard).schema) for shard in shards)
+        return (batch for shard in shards for batch in tables.read_batches(self._storage, shard, schema))
+
+    def list(self, url: Location) -> list[Entry]:
+        """Every file below a folder, in order, each with its ``url`` and ``size``."""
+        return self._storage.list(os.fspath(url))
+
+    @functools.cached_property
+    def _storage(self) -> Storage:
+        from airflow_llm_provider.storage import Storage
+
+        return Storage(logins([self.conn_id])[self.conn_id] if self.conn_id else None)

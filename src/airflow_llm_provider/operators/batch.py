@@ -1,0 +1,163 @@
+"""The main operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.operators import publishing
+from airflow_llm_provider.operators.base import AirflowSkipException, ProviderOperator, retry_only_what_can_pass
+from airflow_llm_provider.operators.report_link import ReportLink
+from airflow_llm_provider.threads import Stop, run_until_stopped
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+    from jinja2 import Environment
+
+    from airflow_llm_provider.engines import Engine
+    from airflow_llm_provider.job import Job
+    from airflow_llm_provider.types import Login
+
+T = TypeVar("T")
+
+#: Text for the model, which never passes through Jinja.
+VERBATIM = ("prompt", "system", "response_schema")
+RENDERED = (
+    *("engine", "source", "destination", "source_conn_id", "destination_conn_id", "prompt_vars", "mode", "sampling"),
+    *("samples", "sampling_column", "choices_column", "truncate_column", "image_columns", "max_concurrency"),
+    *("max_error_rate", "max_attempts", "max_restarts", "stall_timeout", "row_timeout", "overwrite", "preview"),
+    *("if_empty", "keep_columns", "column_prefix", "jobs"),
+)
+
+
+class BatchInferenceOperator(ProviderOperator):
+    """Starts an engine, runs every row of ``source`` through it, writes Parquet to ``destination``, and stops it.
+
+    A retry resumes. The XCom is a small summary. None stands for an argument's default.
+
+    :param engine: Such as ``VLLM(model=...)``.
+    :param source: A file, folder, glob, another task's ``.output``, or a list of them.
+    :param destination: A folder, local or in object storage.
+    :param source_conn_id: A Connection to the source's store. By default the SDK's own credentials.
+    :param destination_conn_id: The same for the destination.
+    :param prompt: A template with ``${column}``, or a function from a row to text, messages, or None to skip the row.
+        By default the column ``prompt`` or ``messages``.
+    :param system: A system message, which is a template too.
+    :param prompt_vars: Further values for the templates. These do pass through Jinja.
+    :param mode: ``chat`` (the default), ``completion``, ``embedding`` or ``loglikelihood``.
+    :param sampling: Options under OpenAI's names, over a temperature of 0 and 1,024 ``max_tokens``.
+    :param samples: Answers for each row (1).
+    :param sampling_column: A column with each row's own sampling, and its LoRA ``adapter``.
+    :param response_schema: A pydantic model or a JSON Schema that the answers must follow.
+    :param choices_column: In ``loglikelihood`` mode, the column with the texts to score.
+    :param truncate_column: The column that may be shortened until prompt and answer fit the model.
+    :param image_columns: Columns with images for the prompt, as bytes or URLs.
+    :param max_concurrency: A hard cap on requests in flight. By default it is found from the engine.
+    :param max_error_rate: The share of rows that may fail (0.01).
+    :param max_attempts: Tries for a row with a passing failure (5).
+    :param max_restarts: Restarts of an engine that dies or stalls (8).
+    :param stall_timeout: Seconds without any progress before a restart (600).
+    :param row_timeout: Seconds for one row, once it is the oldest in flight (1,800).
+    :param overwrite: ``"inputs"`` redoes results whose input changed, and True also those of a changed job.
+    :param preview: Try the first N rows, print their answers, and leave the real results alone.
+    :param if_empty: With no rows: ``fail`` (the default), ``skip`` or ``succeed``.
+    :param keep_columns: The input columns to carry over. By default all.
+    :param column_prefix: The prefix of the result columns (``llm_``).
+    :param jobs: Several jobs on one load of the model, each a mapping of these arguments over the task's own.
+    """
+
+    template_fields: Sequence[str] = RENDERED
+    operator_extra_links = (ReportLink(),)
+    ui_color = "#dbeafe"
+
+    def __init__(
+        self,
+        *,
+        engine: Engine | Mapping[str, Any],
+        source: Any = None,
+        destination: Any = None,
+        source_conn_id: str | None = None,
+        destination_conn_id: str | None = None,
+        prompt: str | Callable[[dict[str, Any]], Any] | None = None,
+        system: str | None = None,
+        prompt_vars: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        samples: int | str | None = None,
+        sampling_column: str | None = None,
+        response_schema: type | Mapping[str, Any] | None = None,
+        choices_column: str | None = None,
+        truncate_column: str | None = None,
+        image_columns: Sequence[str] | None = None,
+        max_concurrency: int | str | None = None,
+        max_error_rate: float | str | None = None,
+        max_attempts: int | str | None = None,
+        max_restarts: int | str | None = None,
+        stall_timeout: float | str | None = None,
+        row_timeout: float | str | None = None,
+        overwrite: bool | Literal["inputs"] | str | None = None,
+        preview: int | str | None = None,
+        if_empty: str | None = None,
+        keep_columns: Sequence[str] | None = None,
+        column_prefix: str | None = None,
+        jobs: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = dict(locals())
+        super().__init__(**kwargs)
+        for name in (*RENDERED, *VERBATIM):
+            setattr(self, name, arguments[name])
+        self._stop = Stop()
+
+    def execute(self, context: Context) -> Any:
+        from airflow_llm_provider.run import run
+
+        return self._conclude(context, self._perform(run))
+
+    def on_kill(self) -> None:
+        self._stop.request()
+
+    def render_template(
+        self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        if isinstance(content, dict) and isinstance(jobs := vars(self)["jobs"], list | tuple) and content in jobs:
+            rest = {name: value for name, value in content.items() if name not in VERBATIM}
+            return content | ProviderOperator.render_template(self, rest, context, jinja_env, seen_oids)
+        return super().render_template(content, context, jinja_env, seen_oids)
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        return publishing.lineage(self._jobs())
+
+    def _jobs(self) -> list[Job]:
+        from airflow_llm_provider.job import parse_jobs
+
+        arguments = {name: getattr(self, name) for name in (*RENDERED, *VERBATIM)}
+        if arguments["source"] is None and not arguments["jobs"] and self.upstream_task_ids:
+            raise InvalidJob("The source is None. Under `airflow tasks test` an upstream .output is: use `dags test`.")
+        return parse_jobs(arguments)
+
+    def _perform(self, step: Callable[[list[Job], dict[str, Login]], Coroutine[Any, Any, T]]) -> T:
+        from airflow_llm_provider.hooks.connections import logins
+
+        with retry_only_what_can_pass():
+            self._stop.check()
+            self._parsed = self._jobs()
+            self._logins = logins(conn_id for job in self._parsed for conn_id in job.conn_ids())
+            return run_until_stopped(step(self._parsed, self._logins), self._stop)
+
+    def _conclude(self, context: Context, summaries: list[dict[str, Any]]) -> Any:
+        ran = [
+            (job, summary) for job, summary in zip(self._parsed, summaries, strict=True) if "job_skipped" not in summary
+        ]
+        if not ran:
+            raise AirflowSkipException("The source has no rows.")
+        xcom = summaries if vars(self)["jobs"] else summaries[0]
+        publishing.report(context, ran[0][0], self._logins)
+        if any(job.preview for job, _ in ran):
+            self.outlets = []  # Airflow records an event for each outlet of a task that succeeds.
+        else:
+            publishing.asset_events(context, self.outlets, xcom)
+            publishing.metrics(self, [summary for _, summary in ran])
+        self._stop.check()
+        return xcom

@@ -1,0 +1,96 @@
+"""One job on many workers: a plan task, mapped workers, and a finish task."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import TaskGroup, XComArg
+
+from airflow_llm_provider.operators.base import AirflowSkipException
+from airflow_llm_provider.operators.batch import RENDERED, BatchInferenceOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+# Only the workers need an accelerator.
+_FOR_WORKERS = ("queue", "pool", "pool_slots", "executor", "executor_config", "resources", "max_active_tis_per_dagrun")
+_PLANS = "plans"
+
+
+class BatchInferenceGroup(TaskGroup):
+    """Takes ``BatchInferenceOperator``'s arguments, and gives the same result sooner. A rerun may use another number.
+
+    :param workers: How many tasks share the work, each with an engine of its own.
+    :param group_id: The group's name. ``task_id`` does as well.
+    """
+
+    def __init__(self, *, workers: int, group_id: str | None = None, **arguments: Any) -> None:
+        if not isinstance(workers, int) or workers < 1:
+            raise ValueError(f"workers must be a whole number above 0, not {workers!r}.")
+        group = {name: arguments.pop(name) for name in ("dag", "parent_group", "default_args") if name in arguments}
+        super().__init__(group_id=group_id or arguments.pop("task_id"), **group)
+
+        def take(*names: str) -> dict[str, Any]:
+            return {name: arguments.pop(name) for name in names if name in arguments}
+
+        for_plan, for_workers, for_finish = take("inlets", "trigger_rule"), take(*_FOR_WORKERS), take("outlets")
+        arguments |= {"dag": self.dag, "task_group": self}
+        plan = PlanOperator(task_id="plan", workers=workers, **arguments, **for_plan)
+        work = WorkOperator.partial(task_id="work", **arguments, **for_workers).expand(share=plan.output)
+        # With nothing left to do there are no workers, which Airflow counts as skipped.
+        for_finish |= {"trigger_rule": "none_failed", "plan_task_id": plan.task_id, "efforts": work.output}
+        finish = FinishOperator(task_id="finish", **arguments, **for_finish)
+        plan.set_downstream(finish)
+        #: The summary, for another task's ``source`` or ``results``.
+        self.output: XComArg = finish.output
+
+
+class _Step(BatchInferenceOperator):
+    operator_extra_links = ()  # type: ignore[assignment]
+
+    def get_openlineage_facets_on_start(self) -> None:
+        """The finish task speaks for the group."""
+
+
+class PlanOperator(_Step):
+    def __init__(self, *, workers: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.workers = workers
+
+    def execute(self, context: Context) -> list[dict[str, Any]]:
+        from airflow_llm_provider.run import plan_shares
+
+        plan_ids, busy = self._perform(partial(plan_shares, workers=self.workers))
+        if not any(plan_ids):
+            raise AirflowSkipException("The source has no rows.")
+        context["ti"].xcom_push(_PLANS, plan_ids)
+        return [{"plan_ids": plan_ids, "index": index, "workers": self.workers} for index in busy]
+
+
+class WorkOperator(_Step):
+    def __init__(self, *, share: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.share = share
+
+    def execute(self, context: Context) -> list[dict[str, Any]]:
+        from airflow_llm_provider.run import work_share
+
+        return self._perform(partial(work_share, **self.share))
+
+
+class FinishOperator(BatchInferenceOperator):
+    template_fields = (*RENDERED, "efforts")
+
+    def __init__(self, *, plan_task_id: str, efforts: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.plan_task_id = plan_task_id
+        self.efforts = efforts
+
+    def execute(self, context: Context) -> Any:
+        from airflow_llm_provider.run import finish_shares
+
+        if not (plan_ids := context["ti"].xcom_pull(task_ids=self.plan_task_id, key=_PLANS)):
+            raise AirflowSkipException("The plan task was skipped.")
+        by_worker = list(self.efforts or ())
+        return self._conclude(context, self._perform(partial(finish_shares, plan_ids=plan_ids, by_worker=by_worker)))

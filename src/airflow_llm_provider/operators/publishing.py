@@ -1,0 +1,66 @@
+"""What a finished run tells Airflow, besides its XCom: asset events, metrics, lineage and the report."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from airflow.sdk import Asset
+
+from airflow_llm_provider.errors import StorageError
+from airflow_llm_provider.operators.report_link import FILE_NAME, push_report
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseOperator, Context
+
+    from airflow_llm_provider.job import Job
+    from airflow_llm_provider.types import Login
+
+log = logging.getLogger(__name__)
+
+
+def asset_events(context: Context, outlets: Sequence[Any], xcom: dict[str, Any] | list[dict[str, Any]]) -> None:
+    for outlet in outlets:
+        if isinstance(outlet, Asset):
+            context["outlet_events"][outlet].extra = {"jobs": xcom} if isinstance(xcom, list) else xcom
+
+
+def report(context: Context, job: Job, logins: Mapping[str, Login]) -> None:
+    if "ti" not in context:  # A test that calls ``execute({})``.
+        return
+    try:
+        push_report(context, f"{job.folder}/{FILE_NAME}", logins.get(job.destination_conn_id or ""))
+    except StorageError as error:
+        log.warning("The results are complete, but the task can't link to their report: %s", error)
+
+
+def metrics(task: BaseOperator, summaries: Sequence[dict[str, Any]]) -> None:
+    try:
+        from airflow.sdk.observability.stats import Stats
+    except ImportError:  # Airflow 3.1
+        from airflow.stats import Stats  # type: ignore[no-redef]
+
+    tags = {"dag_id": task.dag_id, "task_id": task.task_id}
+    for summary in summaries:
+        for name in ("new_rows", "new_tokens", "failed", "retries", "restarts"):
+            Stats.incr(f"llm.{name}", count=summary[name], tags=tags)
+        for name in ("startup", "run"):
+            Stats.timing(f"llm.{name}_duration", timedelta(seconds=summary[f"{name}_seconds"]), tags=tags)
+
+
+def lineage(jobs: Sequence[Job]) -> Any:
+    """Called only by the OpenLineage provider, so that is installed."""
+    from airflow.providers.openlineage.extractors import OperatorLineage
+    from openlineage.client.event_v2 import Dataset
+
+    def dataset(url: str) -> Any:
+        address = urlsplit(url)
+        if not address.scheme:
+            return Dataset(namespace="file", name=url)
+        return Dataset(namespace=f"{address.scheme}://{address.netloc}", name=address.path.lstrip("/") or "/")
+
+    sources = dict.fromkeys(url for job in jobs for url in job.source)
+    return OperatorLineage(inputs=list(map(dataset, sources)), outputs=[dataset(job.folder) for job in jobs])

@@ -1,0 +1,21 @@
+"""A job with its stores open."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from airflow_llm_provider.job import Job
+from airflow_llm_provider.pipeline.results.destination import Destination
+from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.types import Login
+
+
+class Context:
+    def __init__(self, job: Job, logins: Mapping[str, Login]) -> None:
+        self.job = job
+        self.source = Storage(logins.get(job.source_conn_id or ""))
+        results = Storage(logins.get(job.destination_conn_id or ""))
+        for url in job.source:
+            self.source.check(url)
+        results.check(job.destination)
+        self.destination = Destination(results, job.folder)

@@ -1,0 +1,1 @@
+"""Requests become answers: the window, retries, restarts and blame."""

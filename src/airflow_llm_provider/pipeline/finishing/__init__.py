@@ -1,0 +1,1 @@
+"""The last step: check the whole, and say what came of it."""

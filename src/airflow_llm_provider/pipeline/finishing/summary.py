@@ -1,0 +1,82 @@
+"""A run in a few numbers, for the XCom and for the log."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_llm_provider.job import Job
+from airflow_llm_provider.pipeline.context import Context
+from airflow_llm_provider.pipeline.prompts.render import Renderer
+from airflow_llm_provider.pipeline.prompts.showing import show_answer, show_prompt
+from airflow_llm_provider.pipeline.reading import read_parts
+from airflow_llm_provider.pipeline.results.columns import Columns
+from airflow_llm_provider.pipeline.results.counts import Counts, row_id
+from airflow_llm_provider.pipeline.results.plan import FORMAT_VERSION, Plan
+from airflow_llm_provider.pipeline.working.progress import Effort, duration
+from airflow_llm_provider.types import Answer
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+
+_MANY_CUT_OFF = 0.05
+_PREVIEWED = 20
+
+
+def summarise(job: Job, counts: Counts, efforts: Sequence[Effort]) -> Summary:
+    def summed(name: str) -> Any:
+        return sum(getattr(effort, name) for effort in efforts)
+
+    def longest(name: str) -> float:
+        return round(float(max((getattr(effort, name) for effort in efforts), default=0)), 2)
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": str(job.engine.model),
+        "destination": job.folder,
+        "preview": job.preview,
+        **{name: getattr(counts, name) for name in _COUNTED},
+        **{name: summed(name) for name in _SUMMED},
+        "startup_seconds": longest("startup_seconds"),
+        "run_seconds": longest("run_seconds"),
+        "accelerator_hours": round(summed("accelerator_seconds") / 3600, 4),
+    }
+
+
+_COUNTED = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
+_SUMMED = ("new_rows", "new_tokens", "cached_tokens", "duplicates", "retries", "restarts")
+
+
+def log_summary(summary: Summary, counts: Counts) -> None:
+    said = "Done: {rows:,} rows ({new_rows:,} new), {failed:,} failed, {cut_off:,} cut off. "
+    said += "{prompt_tokens:,} prompt tokens and {completion_tokens:,} completion tokens. "
+    if seconds := summary["run_seconds"]:
+        said += f"Start-up took {duration(summary['startup_seconds'])} and inference {duration(seconds)}, "
+        said += f"at {summary['new_tokens'] / seconds:,.0f} tokens/s, with {{restarts}} restart(s). "
+    elif not summary["new_rows"]:
+        said += "Nothing was left to ask. "
+    log.info("%sResults: %s", said.format_map(summary), summary["destination"])
+    if counts.failed:
+        log.warning("Failed rows have their error in the results:\n%s", counts.explain_errors())
+    if counts.cut_off > _MANY_CUT_OFF * counts.rows:
+        share = counts.cut_off / counts.rows
+        log.warning("%.0f%% of the answers were cut off. Raise sampling's max_tokens to get them whole.", 100 * share)
+    if counts.truncated:
+        log.warning("%d rows had their truncate_column shortened to fit the model.", counts.truncated)
+
+
+def show_preview(context: Context, plan: Plan) -> None:
+    renderer = Renderer(context.job, plan.schema)
+    columns, shown = Columns(context.job, renderer, plan.schema), []
+    for part in plan.parts.values():
+        read, saved = next(read_parts(context.source, plan, renderer, [part])), context.destination.read_part(part.name)
+        for row, (ask, answer) in enumerate(zip(read.asks, columns.answers(saved[0]) if saved else (), strict=False)):
+            name = row_id(part.shard.name, part.start + row // context.job.samples)
+            prompt = [] if isinstance(ask, Answer) else [show_prompt(ask[0].prompt)]
+            shown.append("\n".join([f"--- {name}", *prompt, show_answer(answer)]))
+        if len(shown) >= _PREVIEWED:
+            break
+    log.info("The first answers:\n%s", "\n".join(itertools.islice(shown, _PREVIEWED)))

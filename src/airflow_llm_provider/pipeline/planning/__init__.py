@@ -1,0 +1,1 @@
+"""The first step: the cheap checks, and a plan that keeps what is still right."""

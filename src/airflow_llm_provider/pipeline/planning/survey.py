@@ -1,0 +1,99 @@
+"""From one listing of the source: the shards, their numbers and parts, and the schema."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from airflow_llm_provider import tables
+from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.job import Job
+from airflow_llm_provider.pipeline.context import Context
+from airflow_llm_provider.pipeline.prompts.render import columns_read
+from airflow_llm_provider.pipeline.prompts.template import folded
+from airflow_llm_provider.pipeline.results.plan import Plan, PlannedShard
+from airflow_llm_provider.tables import Layout, Shard
+from airflow_llm_provider.threads import in_parallel
+
+_PART_BYTES = 8 << 20
+# Enough parts for workers to share, and few enough files for readers.
+_PARTS_WANTED, _FEWEST_ROWS, _MOST_ROWS = 128, 250, 10_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    shards: list[PlannedShard]
+    next_number: int
+    schema: pa.Schema
+    wanted: list[str] | None
+    #: Every column that was seen, wanted or not, to suggest in place of a misspelt one.
+    seen: pa.Schema
+
+
+def survey(context: Context, previous: Plan | None) -> Survey:
+    job = context.job
+    files = tables.find_shards(context.source, job.source)
+    known = {shard.name: shard for shard in previous.shards} if previous else {}
+    layouts = dict(_describe(context, [file for file in files if not _unchanged(file, known.get(file.name))]))
+    if job.preview:
+        files = files[: len(layouts)]
+    wanted = _wanted(job)
+    afresh = previous is None or previous.wanted != wanted or (job.overwrite is True and len(layouts) == len(files))
+    if previous and not afresh and all(_fits(previous.schema, wanted, *entry) for entry in layouts.items()):
+        schema = previous.schema
+    else:
+        layouts |= _describe(context, [file for file in files if file.name not in layouts])
+        filled = [file.name for file in files if layouts[file.name].rows] or list(layouts)
+        schema = tables.unify((name, _only(layouts[name].schema, wanted)) for name in filled)
+
+    rows = {file.name: (layouts.get(file.name) or known[file.name]).rows for file in files}
+    rows_wanted = max(_FEWEST_ROWS, min(_MOST_ROWS, sum(rows.values()) * job.samples // _PARTS_WANTED)) // job.samples
+    numbers = itertools.count(previous.next_number if previous else 0)
+    shards, left = [], job.preview or sum(rows.values())
+    for file in files:
+        old, layout, count = known.get(file.name), layouts.get(file.name), min(left, rows[file.name])
+        fitting = _PART_BYTES // max(1, layout.row_bytes * job.samples) if layout else _MOST_ROWS
+        # The same ranges as before, unless the rows have grown too large for them.
+        part_rows = old.part_rows if old and old.part_rows <= 4 * max(1, fitting) else max(1, min(fitting, rows_wanted))
+        number = old.number if old else next(numbers)
+        shards.append(PlannedShard(number, file.name, file.url, file.size, file.stamp, count, part_rows))
+        left -= count
+    seen = {field.name: field for some in (*(layout.schema for layout in layouts.values()), schema) for field in some}
+    shards.sort(key=lambda shard: shard.number)
+    return Survey(shards, next(numbers), schema, wanted, pa.schema(seen.values()))
+
+
+def _unchanged(file: Shard, old: PlannedShard | None) -> bool:
+    return old is not None and old.stamp == file.stamp
+
+
+def _describe(context: Context, files: list[Shard]) -> Iterator[tuple[str, Layout]]:
+    """A preview looks no further than its rows."""
+    rows, preview = 0, context.job.preview
+    layouts = in_parallel(lambda file: tables.describe(context.source, file), files, width=1 if preview else 8)
+    for file, layout in zip(files, layouts, strict=True):
+        yield file.name, layout
+        if preview and (rows := rows + layout.rows) >= preview:
+            return
+
+
+def _wanted(job: Job) -> list[str] | None:
+    read = columns_read(job)
+    return None if read is None or job.keep_columns is None else sorted(read.union(map(folded, job.keep_columns)))
+
+
+def _only(schema: pa.Schema, wanted: list[str] | None) -> pa.Schema:
+    return schema if wanted is None else pa.schema([field for field in schema if folded(field.name) in wanted])
+
+
+def _fits(schema: pa.Schema, wanted: list[str] | None, name: str, layout: Layout) -> bool:
+    if not layout.rows:
+        return True
+    try:
+        tables.check_fits(schema, name, layout.schema)
+    except InvalidInput:
+        return False
+    return set(_only(layout.schema, wanted).names) <= set(schema.names)

@@ -1,0 +1,1 @@
+"""What a destination holds: the plan, parts, journal and manifest."""

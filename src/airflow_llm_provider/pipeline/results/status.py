@@ -1,0 +1,42 @@
+"""How far a destination is, read without changing it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.pipeline.results.counts import total
+from airflow_llm_provider.pipeline.results.destination import MANIFEST, SUCCESS, Destination
+from airflow_llm_provider.pipeline.results.journal import read_segments
+
+
+def describe_status(destination: Destination) -> str:
+    if (plan := destination.read_plan()) is None:
+        raise InvalidInput(f"{destination.url} has no _plan.json, so no job has run there. Check the path.")
+    files = destination.files()
+    footers = destination.footers(files)
+    right = {name: footer for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
+    counts = total(footer.counts for footer in right.values())
+    journalled = {
+        (name, row)
+        for _, pages in read_segments(destination, files)
+        for name, page in pages.items()
+        if name not in right and plan.accepts(name, page.seal)
+        for row in page.answers
+    }
+    manifest = destination.read_json(MANIFEST, dict[str, Any]) if SUCCESS in files else None
+    stamps = {name: files[name].stamp for name in footers}
+    if manifest is None:
+        state = "Not finished: it is running, or was stopped. Running the job again resumes it."
+    elif plan.parts and manifest["parts"] != stamps and (len(right) < len(plan.parts) or len(right) < len(footers)):
+        state = "Finished, but parts have changed since, as a late upload would do. Run the job again to mend them."
+    else:
+        state = f"Finished at {manifest['finished_at']}."
+    lines = [
+        state,
+        f"Model: {plan.fingerprint['engine'].get('model')}" + (f" at {plan.weights}" if plan.weights else ""),
+        f"Rows: {counts.rows + len(journalled):,} of {plan.rows:,} done, {len(journalled):,} of them in the journal",
+        f"Parts: {len(right):,} of {len(plan.parts):,}, with {counts.failed:,} failed rows and {counts.cut_off:,} cut off",
+        counts.explain_errors(),
+    ]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,91 @@
+"""How a run is going: a bar on a terminal, and a line every 30 s in a log."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+from tqdm import tqdm
+
+from airflow_llm_provider.pipeline.results.counts import Counts
+from airflow_llm_provider.types import Answer
+
+log = logging.getLogger(__name__)
+
+LOG_SECONDS = 30
+_MOST_POINTS = 120
+
+
+class Effort(msgspec.Struct):
+    """What one worker did in this run."""
+
+    new_rows: int = 0
+    new_tokens: int = 0
+    cached_tokens: int = 0
+    duplicates: int = 0
+    retries: int = 0
+    restarts: int = 0
+    startup_seconds: float = 0
+    run_seconds: float = 0
+    accelerator_seconds: float = 0
+    engine_version: str | None = None
+    #: Seconds since the engine was ready, with the new rows and tokens so far.
+    timeline: list[tuple[float, int, int]] = []
+
+
+class Progress:
+    def __init__(self, rows: int, finished: Counts) -> None:
+        self.counts = finished
+        self.effort = Effort()
+        self._rows = rows
+
+    def answered(self, answer: Answer) -> None:
+        effort = self.effort
+        effort.new_rows += 1
+        effort.new_tokens += answer.completion_tokens or 0
+        effort.cached_tokens += answer.cached_tokens or 0
+
+    async def show(self, ready_at: Callable[[], float | None], in_flight: Callable[[], int]) -> NoReturn:
+        while (start := ready_at()) is None:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        timeline, step = self.effort.timeline, 1.0
+        timeline.append(logged := (0.0, 0, 0))
+        with tqdm(total=self._rows, initial=self.counts.rows, unit="row", disable=not sys.stderr.isatty()) as bar:
+            try:
+                while True:
+                    await asyncio.sleep(0.5)
+                    now = (round(time.monotonic() - start, 1), self.effort.new_rows, self.effort.new_tokens)
+                    if now[0] - timeline[-1][0] >= step:
+                        timeline.append(now)
+                    if len(timeline) > _MOST_POINTS:
+                        timeline[:], step = timeline[::2], step * 2
+                    speed = (now[2] - logged[2]) / (now[0] - logged[0])
+                    state = f"{self.counts.failed:,} failed, {speed:,.0f} tokens/s, {in_flight():,} in flight"
+                    bar.set_postfix_str(state, refresh=False)
+                    bar.update(self.counts.rows - bar.n)
+                    if now[0] - logged[0] >= LOG_SECONDS:
+                        logged = now
+                        if bar.disable:
+                            log.info("%s, %s, %s.", self._done(), state, self._left(now[0]))
+            finally:
+                bar.update(self.counts.rows - bar.n)
+
+    def _done(self) -> str:
+        return f"{self.counts.rows:,} of {self._rows:,} rows ({self.counts.rows * 100 // self._rows}%)"
+
+    def _left(self, seconds: float) -> str:
+        if not self.effort.new_rows:
+            return "no answer yet"
+        return f"about {duration((self._rows - self.counts.rows) * seconds / self.effort.new_rows)} left"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

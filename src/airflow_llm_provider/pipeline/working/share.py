@@ -1,0 +1,89 @@
+"""One worker's share of a plan, and what earlier tries have left of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from airflow_llm_provider.errors import PlanReplaced
+from airflow_llm_provider.pipeline.context import Context
+from airflow_llm_provider.pipeline.planning.fingerprint import differences, fingerprint
+from airflow_llm_provider.pipeline.prompts.render import Renderer
+from airflow_llm_provider.pipeline.prompts.stamp import prompt_stamp
+from airflow_llm_provider.pipeline.reading import Rendered, read_tables, render_part
+from airflow_llm_provider.pipeline.results.columns import Columns
+from airflow_llm_provider.pipeline.results.counts import Counts, total
+from airflow_llm_provider.pipeline.results.destination import Footer, is_final
+from airflow_llm_provider.pipeline.results.journal import Page, read_segments
+from airflow_llm_provider.pipeline.results.plan import Part, Plan
+from airflow_llm_provider.pipeline.working.open_part import OpenPart
+from airflow_llm_provider.threads import in_thread
+
+# Small shards are read ahead, or the store's latency would set the pace.
+_SHARDS_AHEAD = 4
+
+
+class Share:
+    """Worker ``index`` of ``workers`` owns every Nth part. All of this blocks, so it runs off the event loop."""
+
+    def __init__(self, context: Context, plan: Plan, index: int, workers: int) -> None:
+        job, destination = context.job, context.destination
+        self._context, self._plan = context, plan
+        self.renderer = Renderer(job, plan.schema)
+        self.columns = Columns(job, self.renderer, plan.schema)
+        planned = {**plan.fingerprint, **plan.prompt}
+        own = {**fingerprint(job, plan.weights, self.columns.carried), **prompt_stamp(job)}
+        if change := next(differences(planned, own), None):
+            raise PlanReplaced(f"The job has changed since it was planned: {change}. Run the plan task again.")
+
+        mine = dict(itertools.islice(plan.parts.items(), index, None, workers))
+        files = destination.files()
+        looked_after = {name for name in files if name in mine or (index == 0 and name not in plan.parts)}
+        footers = destination.footers({name: files[name] for name in looked_after})
+        self._right = {name for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
+        self.stale = [name for name in footers if name not in self._right]
+        final = {name: footer for name, footer in footers.items() if footer and is_final(plan, name, footer)}
+        self.pending = [part for name, part in mine.items() if name not in final]
+        self.finished = total(footer.counts for footer in final.values())
+        self.rows = sum(part.stop - part.start for part in mine.values()) * job.samples
+
+        self._pages: dict[str, list[Page]] = defaultdict(list)
+        #: The journal's segments, each with the parts that need it.
+        self.segments: dict[str, set[str]] = {}
+        for segment, pages in read_segments(destination, files):
+            useful = {name: page for name, page in pages.items() if plan.accepts(name, page.seal) and name not in final}
+            self.segments[segment] = set(useful)
+            for name in useful.keys() & mine.keys():
+                self._pages[name].append(useful[name])
+
+    def open_parts(self) -> Iterator[tuple[OpenPart, Rendered]]:
+        by_shard = (list(parts) for _, parts in itertools.groupby(self.pending, lambda part: part.shard.number))
+        begun = (in_thread(self._begin, parts) for parts in by_shard)
+        ahead = list(itertools.islice(begun, _SHARDS_AHEAD))
+        while ahead:
+            for part, table in ahead.pop(0).result():
+                read = render_part(self._plan, self.renderer, part, table)
+                yield OpenPart(self._plan, read, self._earlier(part.name)), read
+            ahead += itertools.islice(begun, 1)
+
+    def write(self, opened: OpenPart) -> None:
+        part, samples = opened.part, self._context.job.samples
+        answers = [answer for answer in opened.answers if answer]
+        counts = Counts()
+        for row, answer in enumerate(answers):
+            counts.count(answer, part.shard.name, part.start + row // samples)
+        table = self.columns.table(part, opened.table, answers)
+        self._context.destination.write_part(part.name, table, Footer(seal=opened.seal, counts=counts))
+
+    def _begin(self, parts: list[Part]) -> Iterator[tuple[Part, pa.Table]]:
+        tables = read_tables(self._context.source, self._plan, parts)
+        return itertools.chain([next(tables)], tables)
+
+    def _earlier(self, name: str) -> list[Page]:
+        pages = self._pages.pop(name, [])
+        if name in self._right and (saved := self._context.destination.read_part(name)) and (footer := saved[1]):
+            pages.insert(0, Page(footer.seal, dict(enumerate(self.columns.answers(saved[0])))))
+        return pages

@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import pytest
+
+# Before anything imports Airflow or the Hub's client. Real engines turn the Hub back on for themselves.
+_HOME = tempfile.TemporaryDirectory(prefix="airflow-home-")
+os.environ |= {
+    "AIRFLOW_HOME": _HOME.name,
+    "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def pytest_configure(config):
+    if "tests/real" not in " ".join(config.args):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def bench(tmp_path):
+    from tests.support.jobs import Bench
+
+    bench = Bench(tmp_path)
+    yield bench
+    bench.fake.assert_gone()

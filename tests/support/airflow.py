@@ -1,0 +1,100 @@
+"""A private Airflow: its command line, and a real scheduler with its API server."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from tests.support.jobs import wait_for
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+class Airflow:
+    def __init__(self, home, env=(), python=sys.executable):
+        self.home = Path(home)
+        self.dags = self.home / "dags"
+        self.dags.mkdir(parents=True, exist_ok=True)
+        self.program = str(Path(python).with_name("airflow"))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.env = {
+            **os.environ,
+            "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(REPOSITORY),
+            "AIRFLOW_HOME": str(self.home),
+            "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
+            "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+            "AIRFLOW__CORE__PARALLELISM": "4",
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
+            "AIRFLOW__API__BASE_URL": self.url,
+            "AIRFLOW__API__HOST": "127.0.0.1",
+            "AIRFLOW__API__PORT": str(self.port),
+            "AIRFLOW__API_AUTH__JWT_SECRET": "only-for-tests-" * 5,
+            "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "False",
+            "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1",
+            **dict(env),
+        }
+        migrated = self.cli("db", "migrate")
+        assert migrated.returncode == 0, migrated.stdout
+
+    def write_dag(self, name, source):
+        (self.dags / f"{name}.py").write_text(textwrap.dedent(source))
+
+    def cli(self, *words):
+        """Its output and errors together are in `stdout`."""
+        command = [self.program, *map(str, words)]
+        return subprocess.run(command, env=self.env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    @contextlib.contextmanager
+    def service(self, *words):
+        """A long-running command. It ends with the block, and so do its children."""
+        with (self.home / f"{words[0]}.log").open("a") as log:
+            command = [self.program, *words]
+            process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log, start_new_session=True)
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    @contextlib.contextmanager
+    def api_server(self):
+        def listening():
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/api/v2/version", timeout=5):
+                return True
+
+        with self.service("api-server"):
+            wait_for(listening, what="the API server")
+            yield self
+
+    @contextlib.contextmanager
+    def scheduler(self):
+        """Write the Dags first: they are parsed once."""
+        parsed = self.cli("dags", "reserialize")
+        assert parsed.returncode == 0, parsed.stdout
+        with self.service("scheduler", "--skip-serve-logs"), self.api_server():
+            yield self
+
+    def api(self, method, path, body=None):
+        with urllib.request.urlopen(f"{self.url}/auth/token") as reply:
+            headers = {"Authorization": f"Bearer {json.load(reply)['access_token']}"}
+        data = None if body is None else json.dumps(body).encode()
+        headers["Content-Type"] = "application/json"
+        request = urllib.request.Request(f"{self.url}/api/v2{path}", data, headers, method=method)
+        with urllib.request.urlopen(request) as reply:
+            return json.load(reply)
