@@ -10,8 +10,11 @@ from azure.storage.blob import BlobServiceClient, generate_container_sas
 from airflow_llm_provider.errors import StorageError
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
-from tests.storage.test_stores import NOISE, TestEveryStore, TestFaults  # noqa: F401
+from tests.storage import test_stores as shared
 from tests.support import stores
+
+TestEveryStore = shared.TestEveryStore
+TestFaults = shared.TestFaults
 
 
 def _server(start):
@@ -47,11 +50,27 @@ def test_a_listing_goes_past_its_first_page(remote):
     assert [entry.url for entry in storage.list(f"{remote.url}/many")] == urls
 
 
+@pytest.mark.parametrize("remote", ["s3", "azure"], indirect=True)
+def test_a_shard_replaced_since_the_listing_is_not_read(remote):
+    shared.test_a_shard_replaced_since_the_listing_is_not_read(remote)
+
+
+def test_gcs_is_asked_for_the_generation_that_was_listed(gcs):
+    """The emulator ignores the condition, so all that can be seen is that it is sent."""
+    with stores.fault_proxy(gcs) as proxy:
+        storage, url = Storage(proxy.store.login), f"{gcs.url}/pinned"
+        storage.write(url, b"x")
+        entry = storage.stat(url)
+        with storage.open(url, entry=entry) as file:
+            assert file.read() == b"x"
+    assert f"ifGenerationMatch={entry.version}" in proxy.requests[-1][1]
+
+
 def test_a_large_file_is_uploaded_in_parts(remote):
     storage = Storage(remote.login)
-    storage.write(f"{remote.url}/large", NOISE * 14)
+    storage.write(f"{remote.url}/large", shared.NOISE * 14)
     with storage.open(f"{remote.url}/large") as file:
-        assert [file.read(len(NOISE)) == NOISE for _ in range(15)] == [True] * 14 + [False]
+        assert [file.read(len(shared.NOISE)) == shared.NOISE for _ in range(15)] == [True] * 14 + [False]
 
 
 def test_a_wrong_s3_key_is_refused(s3):

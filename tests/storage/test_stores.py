@@ -102,13 +102,6 @@ class TestEveryStore:
             raise KeyError
         assert [storage.read(entry.url) for entry in storage.list(folder)] == [b"old"]
 
-    def test_a_shard_replaced_since_the_listing_is_not_read(self, storage, folder):
-        storage.write(f"{folder}/x.csv", b"a\n1\n")
-        (shard,) = find_shards(storage, [folder])
-        storage.write(f"{folder}/x.csv", b"a\n2\n")
-        with pytest.raises(StorageError, match="changed"):
-            list(read_batches(storage, shard))
-
     def test_sixteen_threads_share_one_storage(self, storage, folder):
         def round_trip(number):
             storage.write(f"{folder}/{number}", b"%d" % number)
@@ -126,6 +119,15 @@ class TestEveryStore:
         assert read_table(storage, [folder]).to_pydict() == {"text": ["a", "b"], "day": ["1", "2"]}
         assert read_table(storage, [f"{folder}/day=*/*.gz"]).to_pydict() == {"text": ["b"], "day": ["2"]}
         assert read_table(storage, [f"{folder}/day=1/a.parquet"]).to_pydict() == {"text": ["a"]}
+
+
+def test_a_shard_replaced_since_the_listing_is_not_read(store):
+    storage, url = Storage(store.login), f"{store.url}/replaced.csv"
+    storage.write(url, b"a\n1\n")
+    (shard,) = find_shards(storage, [url])
+    storage.write(url, b"a\n2\n")
+    with pytest.raises(StorageError, match="changed"):
+        list(read_batches(storage, shard))
 
 
 class TestFaults:

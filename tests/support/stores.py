@@ -118,6 +118,7 @@ def moto_s3():
         yield store
 
 
+@contextmanager
 def seaweedfs(folder):
     folder = _folder(folder)
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
@@ -133,7 +134,14 @@ def seaweedfs(folder):
         *("-master.volumeSizeLimitMB=256", "-volume.max=64", "-volume.minFreeSpace=100MiB"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    return _running(command, folder, store, _make_s3_bucket)
+    # For 15 s after its start it makes no further volumes, and holds back writes while it wants one.
+    env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    try:
+        with _running(command, folder, store, _make_s3_bucket, env):
+            yield store
+    finally:
+        for part in ("s3", "master", "volume", "filer"):
+            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 
 
 def azurite(folder):

@@ -8,6 +8,7 @@ import shutil
 from typing import IO, Any
 from urllib.parse import urlsplit
 
+import requests
 import smart_open.azure
 from azure.core import MatchConditions, exceptions
 from azure.core.credentials import AzureSasCredential
@@ -87,7 +88,11 @@ def _is_folder(blob: Any) -> bool:
 
 def _client(login: Login | None, account: str) -> BlobServiceClient:
     extra = base.options(login, ("wasb", "adls"), ("certificate_path", "certificate_data", "credential"))
+    session = requests.Session()
+    for scheme in ("https://", "http://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=base.CONNECTIONS))
     settings = {
+        "session": session,
         "retry_total": 0,
         "connection_timeout": base.CONNECT_TIMEOUT,
         "read_timeout": base.READ_TIMEOUT,
@@ -130,7 +135,7 @@ def _credential(login: Login, extra: dict[str, Any]) -> Any:
         return AzureSasCredential(extra["sas_token"])
     if key := login.password or extra.get("account_key"):
         return key
-    identity = {
+    identity: dict[str, Any] = {
         name: extra[name] for name in ("managed_identity_client_id", "workload_identity_tenant_id") if name in extra
     }
     if tenant := identity.get("workload_identity_tenant_id"):

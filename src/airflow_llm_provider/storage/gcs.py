@@ -44,6 +44,8 @@ class GCS:
         endpoint = {"api_endpoint": extra["endpoint_url"]} if "endpoint_url" in extra else None
         # Objects belong to no project, and None would send the client looking for one.
         self._client = google.cloud.storage.Client(extra.get("project", "-"), credentials, client_options=endpoint)
+        # This cache only labels traces, and fills itself with requests that need a further permission.
+        self._client._bucket_metadata_cache = None
         self._client._http.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=base.CONNECTIONS))
 
     def _blob(self, place: Place) -> Any:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 #: Seconds of tries for an endpoint that has never answered, which is more likely misspelt than down.
-_FIRST_CONTACT = 6
+_FIRST_CONTACT = 5
 _QUERY = re.compile(r"\?\S*=\S*")
 
 
@@ -80,4 +80,4 @@ class Caller:
         return self._given_up.is_set() or (state.seconds_since_start or 0) >= limit
 
     def _sleep(self, seconds: float) -> None:
-        self._given_up.wait(seconds if self._answered else min(seconds, 2))
+        self._given_up.wait(seconds if self._answered else min(seconds, 1))

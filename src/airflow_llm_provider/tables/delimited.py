@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def describe(file: IO[str], url: str) -> Layout:
     names, rows = _table(file, url, tell=True)
     count = row_bytes = 0
-    for group, _ in text.groups(rows):
+    for group in text.groups(rows):
         count += len(group)
         weights = [len("".join(cells).encode()) for cells in group]
         row_bytes = max(row_bytes, arrays.heaviest_stretch(pa.array(weights, pa.int64())))
@@ -32,7 +32,7 @@ def describe(file: IO[str], url: str) -> Layout:
 def read(file: IO[str], url: str, schema: pa.Schema, start: int, stop: int) -> Iterator[pa.RecordBatch]:
     names, rows = _table(file, url)
     wanted = set(schema.names)
-    for group, _ in text.groups(islice(rows, start, stop)):
+    for group in text.groups(islice(rows, start, stop)):
         columns = {
             name: pa.array([row[index] or None for row in group], pa.string())
             for index, name in enumerate(names)

@@ -17,6 +17,7 @@ _NO_SEPARATOR = "\x1f"
 _TITLE_ROWS = 20
 _NOTE = re.compile(r"# |sep=.?$")
 _NAME = re.compile(r"\s*[\w.-]+\s*")
+_SENTENCE = re.compile(r"^.{80}|\w[.!]$")
 
 Records = list[list[str]]
 
@@ -69,8 +70,8 @@ def _table(head: str, separator: str) -> tuple[tuple[float, int, int], Dialect] 
     spaced = bool(typed) and all(cell.startswith(" ") for cell in typed[0][1:width])
     if header > filled[0]:
         # One column of sentences with a comma in each looks like a title and a table.
-        sentences = spaced and _NAME.fullmatch(records[filled[0]][0])
-        if sentences or share < 0.8 or any(len(cell) > 200 for cell in records[header]):
+        sentences = spaced or not rows or any(_SENTENCE.search(cell) for cell in records[header])
+        if share < 0.8 or (sentences and _NAME.fullmatch(records[_lone_header(records)][0])):
             return None
     return (share, -header, width), Dialect(separator, header, spaced)
 

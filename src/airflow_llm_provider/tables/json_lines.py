@@ -10,7 +10,6 @@ from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.tables import arrays, limits, text
@@ -28,7 +27,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def describe(file: IO[str], url: str) -> Layout:
     shape = Shape()
     rows = row_bytes = 0
-    for group, sizes in text.groups(_rows(file, url, 0)):
+    for group in text.groups(_rows(file, url, 0)):
         try:
             shape.add(group)
         except TooDeep:
@@ -36,18 +35,15 @@ def describe(file: IO[str], url: str) -> Layout:
         if len(shape.fields) > limits.COLUMNS:
             raise limits.too_wide(url)
         rows += len(group)
-        batch = _batch(group, _schema(shape))
-        weights = pc.max_element_wise(arrays.row_sizes(batch), pa.array(sizes, pa.int64()))
-        row_bytes = max(row_bytes, arrays.heaviest_stretch(weights))
+        row_bytes = max(row_bytes, arrays.heaviest_stretch(arrays.row_sizes(_batch(group, _schema(shape)))))
     if rows == 1 and shape.fields and all(_by_row_number(column) for column in shape.fields.values()):
         raise InvalidInput(f"{url} holds columns, not rows. In pandas, use to_json(orient='records', lines=True).")
     return Layout(_schema(shape), rows, max(row_bytes, 1))
 
 
 def read(file: IO[str], url: str, schema: pa.Schema, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-    for group, _ in text.groups(islice(_rows(file, url, start), max(stop - start, 0))):
-        keys = set(chain.from_iterable(group))
-        yield _batch(group, pa.schema([field for field in schema if field.name in keys]))
+    for group in text.groups(islice(_rows(file, url, start), stop - start)):
+        yield _batch(group, schema)
 
 
 def _schema(shape: Shape) -> pa.Schema:
@@ -55,6 +51,9 @@ def _schema(shape: Shape) -> pa.Schema:
 
 
 def _batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
+    """The columns that these rows have."""
+    keys = set(chain.from_iterable(rows))
+    schema = pa.schema([field for field in schema if field.name in keys])
     if not schema:
         return pa.record_batch([pa.nulls(len(rows))], ["rows"]).select([])
     columns = [
@@ -142,11 +141,12 @@ class _Document:
         self._at = to
 
     def _refill(self) -> bool:
-        if len(self._text) - self._at > limits.ROW_BYTES:
-            raise limits.row_too_large(f"The value on line {self._line:,} of {self._url}")
-        text.refuse_crowded(self._text[self._at :], f"The value on line {self._line:,} of {self._url}")
-        more = self._file.read(max(1 << 20, min(len(self._text) - self._at, 4 << 20)))
+        where, held = f"The value on line {self._line:,} of {self._url}", len(self._text) - self._at
+        if held > limits.ROW_BYTES:
+            raise limits.row_too_large(where)
+        more = self._file.read(max(1 << 20, min(held, limits.ROW_BYTES - held)))
         self._text, self._at = self._text[self._at :] + more, 0
+        text.refuse_crowded(self._text, where)
         return bool(more)
 
     def _peek(self) -> str:

@@ -135,6 +135,10 @@ def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     return _widen(one, other)
 
 
+def _as_decimal(integer: pa.DataType) -> pa.DataType:
+    return pa.decimal128(len(str(2 ** (integer.bit_width - types.is_signed_integer(integer)))))
+
+
 def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     """Arrow's own promotion, less the cases in which it loses something."""
 
@@ -149,6 +153,9 @@ def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     if mixes(types.is_integer, types.is_floating):
         # pandas writes integers as floats once one is missing. A value that a float can't hold is refused when read.
         return pa.float64()
+    if mixes(types.is_integer, types.is_decimal):
+        # Arrow's own rule leaves the largest integers one digit short.
+        one, other = (kind if types.is_decimal(kind) else _as_decimal(kind) for kind in (one, other))
     try:
         schemas = [pa.schema([("value", kind)]) for kind in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

@@ -97,11 +97,13 @@ def _expand(storage: Storage, source: str) -> tuple[str, list[Entry] | None]:
             return source, found
         if "." not in name and (file := storage.stat(source)):
             return parent, [file]
-    if not (wildcard := _WILDCARD.search(source)):
-        return source, None
-    cut = source.rindex("/", 0, wildcard.start())
-    root = source[:cut] or "/"
-    return root, _below(storage, root, source[cut + 1 :].split("/"))
+    # So does a folder with brackets in its name above the first star, if anything is found in it.
+    marks = [source.find("*"), *(mark.start() for mark in islice(_WILDCARD.finditer(source), 1))]
+    for cut in dict.fromkeys(source.rindex("/", 0, mark) for mark in marks if mark >= 0):
+        root = source[:cut] or "/"
+        if found := _below(storage, root, source[cut + 1 :].split("/")):
+            return root, found
+    return source, None
 
 
 def _below(storage: Storage, root: str, pattern: list[str]) -> list[Entry] | None:

@@ -51,17 +51,15 @@ def refuse_crowded(row: str, where: str) -> None:
         raise InvalidInput(f"{where} has more than the limit of {limits.ROW_VALUES:,} values in a row. Split it.")
 
 
-def groups(rows: Iterable[tuple[T, int]], most: int = 2048) -> Iterator[tuple[list[T], list[int]]]:
-    """Rows and their sizes, a few megabytes at a time."""
+def groups(rows: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Gather rows, which come with their sizes, a few megabytes at a time."""
     group: list[T] = []
-    sizes: list[int] = []
     weight = 0
     for row, size in rows:
         group.append(row)
-        sizes.append(size)
         weight += size
-        if len(group) >= most or weight >= limits.BATCH_BYTES // 4:
-            yield group, sizes
-            group, sizes, weight = [], [], 0
+        if len(group) >= 2048 or weight >= limits.BATCH_BYTES // 4:
+            yield group
+            group, weight = [], 0
     if group:
-        yield group, sizes
+        yield group
