@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from azure.storage.blob import BlobServiceClient, generate_container_sas
@@ -17,23 +18,25 @@ TestEveryStore = shared.TestEveryStore
 TestFaults = shared.TestFaults
 
 
-def _server(start):
-    @pytest.fixture(scope="module")
-    def server(tmp_path_factory):
-        with start(tmp_path_factory.mktemp(start.__name__)) as store:
-            yield store
-
-    return server
-
-
-s3 = _server(stores.seaweedfs)
-azure = _server(stores.azurite)
-gcs = _server(stores.gcs_emulator)
+@pytest.fixture(scope="module")
+def starting(tmp_path_factory):
+    """All three start at once, and the slowest is tested last."""
+    servers = {"azure": stores.azurite, "gcs": stores.gcs_emulator, "s3": stores.seaweedfs}
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        yield {
+            name: pool.submit(stack.enter_context, server(tmp_path_factory.mktemp(name)))
+            for name, server in servers.items()
+        }
 
 
-@pytest.fixture(params=["s3", "azure", "gcs"])
-def remote(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(scope="module", params=["azure", "gcs", "s3"])
+def remote(request, starting):
+    return starting[request.param].result()
+
+
+@pytest.fixture
+def azure(starting):
+    return starting["azure"].result()
 
 
 @pytest.fixture
@@ -41,8 +44,9 @@ def store(remote):
     return remote
 
 
-@pytest.mark.parametrize("remote", ["s3", "azure"], indirect=True)
-def test_a_listing_goes_past_its_first_page(remote):
+@pytest.mark.parametrize("name", ["azure", "s3"])
+def test_a_listing_goes_past_its_first_page(starting, name):
+    remote = starting[name].result()
     storage = Storage(remote.login)
     urls = [f"{remote.url}/many/{number:04}" for number in range(1005)]
     with ThreadPoolExecutor(8) as pool:
@@ -50,13 +54,14 @@ def test_a_listing_goes_past_its_first_page(remote):
     assert [entry.url for entry in storage.list(f"{remote.url}/many")] == urls
 
 
-@pytest.mark.parametrize("remote", ["s3", "azure"], indirect=True)
-def test_a_shard_replaced_since_the_listing_is_not_read(remote):
-    shared.test_a_shard_replaced_since_the_listing_is_not_read(remote)
+@pytest.mark.parametrize("name", ["azure", "s3"])
+def test_a_shard_replaced_since_the_listing_is_not_read(starting, name):
+    shared.test_a_shard_replaced_since_the_listing_is_not_read(starting[name].result())
 
 
-def test_gcs_is_asked_for_the_generation_that_was_listed(gcs):
+def test_gcs_is_asked_for_the_generation_that_was_listed(starting):
     """The emulator ignores the condition, so all that can be seen is that it is sent."""
+    gcs = starting["gcs"].result()
     with stores.fault_proxy(gcs) as proxy:
         storage, url = Storage(proxy.store.login), f"{gcs.url}/pinned"
         storage.write(url, b"x")
@@ -73,7 +78,8 @@ def test_a_large_file_is_uploaded_in_parts(remote):
         assert [file.read(len(shared.NOISE)) == shared.NOISE for _ in range(15)] == [True] * 14 + [False]
 
 
-def test_a_wrong_s3_key_is_refused(s3):
+def test_a_wrong_s3_key_is_refused(starting):
+    s3 = starting["s3"].result()
     with pytest.raises(StorageError, match="Check the credentials"):
         Storage(dataclasses.replace(s3.login, password="wrong")).list(s3.url)
 

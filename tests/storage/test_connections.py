@@ -63,6 +63,7 @@ def google_identity(**extra):
     return GCS(Login(conn_id="gcp", conn_type=GOOGLE, extra=extra))._client._credentials
 
 
+@pytest.mark.filterwarnings("ignore:The load_credentials_from:DeprecationWarning")
 def test_a_google_key_comes_from_a_file_or_the_connection(google_key, tmp_path):
     path = tmp_path / "key.json"
     path.write_text(json.dumps(google_key))

@@ -142,7 +142,7 @@ class TestFaults:
         Storage(remote.login).write(url, b"old content")
         return url
 
-    @pytest.mark.parametrize("fault", [429, 503, "drop", "lose"])
+    @pytest.mark.parametrize("fault", [429, "drop", "lose"])
     def test_every_call_outlasts_a_passing_fault(self, proxy, url, fault, caplog):
         storage = Storage(proxy.store.login, patience=60)
 

@@ -134,10 +134,11 @@ def seaweedfs(folder):
         *("-master.volumeSizeLimitMB=256", "-volume.max=64", "-volume.minFreeSpace=100MiB"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    # For 15 s after its start it makes no further volumes, and holds back writes while it wants one.
-    env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     try:
-        with _running(command, folder, store, _make_s3_bucket, env):
+        with _running(command, folder, store, _make_s3_bucket):
+            # After its first write it holds back the others, until 15 s after its start.
+            Storage(store.login).write(f"{store.url}/_ready", b"ready")
+            Storage(store.login).delete(f"{store.url}/_ready")
             yield store
     finally:
         for part in ("s3", "master", "volume", "filer"):

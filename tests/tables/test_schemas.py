@@ -23,6 +23,7 @@ def struct(**fields):
         (pa.array(["a"]).dictionary_encode(), pa.array(["b"]), pa.string()),
         (pa.array(["a"], pa.string_view()), pa.array(["b"]), pa.large_string()),
         (pa.array(["{}"], pa.json_()), pa.array(["b"]), pa.string()),
+        (pa.array([[1], None], pa.list_view(pa.int64())), pa.array([[2]]), pa.list_(pa.int64())),
         (pa.nulls(1), pa.array([[1]]), pa.list_(pa.int64())),
         (pa.array([[]]), pa.array([[{"a": 1}]]), pa.list_(struct(a=pa.int64()))),
         (pa.array([{"a": None}]), pa.array([{"a": ["x"]}]), struct(a=pa.list_(pa.string()))),

@@ -72,6 +72,10 @@ def test_a_single_column_keeps_its_commas(read, above, prompts):
     assert read("x.csv", above + "\n".join(["prompt", *prompts])).to_pydict() == {"prompt": prompts}
 
 
+def test_a_single_column_may_be_padded_with_separators(read):
+    assert read("x.csv", 'prompt,\n"a, b",\nc; d,\n').to_pydict() == {"prompt": ["a, b", "c; d"]}
+
+
 def test_a_row_that_groups_the_columns_is_no_header(read):
     assert read("x.csv", "Who,,What,\nid,name,text,day\n1,a,b,c\n").column_names == ["id", "name", "text", "day"]
 

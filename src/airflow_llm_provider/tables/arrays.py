@@ -23,6 +23,9 @@ def decoded(array: pa.Array) -> pa.Array:
         return decoded(array.storage)
     if types.is_dictionary(array.type):
         return decoded(array.dictionary).take(array.indices)
+    if types.is_list_view(array.type) or types.is_large_list_view(array.type):
+        # Arrow's cast of these gives an invalid array.
+        return pa.array(array.to_pylist(), plain(array.type))
     return array.cast(plain(array.type)) if array.type in (pa.string_view(), pa.binary_view()) else array
 
 

@@ -71,7 +71,7 @@ def _table(head: str, separator: str) -> tuple[tuple[float, int, int], Dialect] 
     if header > filled[0]:
         # One column of sentences with a comma in each looks like a title and a table.
         sentences = spaced or not rows or any(_SENTENCE.search(cell) for cell in records[header])
-        if share < 0.8 or (sentences and _NAME.fullmatch(records[_lone_header(records)][0])):
+        if share < 0.8 or (sentences and _NAME.fullmatch(records[_lone_header(records)][0].rstrip(",;|"))):
             return None
     return (share, -header, width), Dialect(separator, header, spaced)
 
