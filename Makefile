@@ -1,7 +1,9 @@
 PYTHON ?= python3
 export PYTHON
 export UV := $(CURDIR)/.venvs/uv/bin/uv
+# Without bytecode, every process that a test starts would compile its imports again.
 export UV_COMPILE_BYTECODE := 1
+unexport PYTHONDONTWRITEBYTECODE
 # Where the CPU build of torch comes from: pip's own wheel folder if one is set, or else PyTorch's index.
 export CPU_TORCH := $(if $(PIP_FIND_LINKS),--find-links $(PIP_FIND_LINKS),--torch-backend cpu) torch==2.13.0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, TypeAdapter
@@ -71,8 +71,8 @@ def _parse_runtime(value: object) -> Runtime:
 
 
 def _split(value: object, kinds: Mapping[str, type[S]], what: str) -> tuple[type[S], dict[str, Any]]:
-    if isinstance(value, tuple(kinds.values())):
-        return type(value), dict(vars(value))
+    if isinstance(value, Settings) and value.kind in kinds:
+        return cast(type[S], type(value)), dict(vars(value))
     if not isinstance(value, Mapping) or "kind" not in value:
         example = next(iter(kinds.values()))
         raise InvalidJob(

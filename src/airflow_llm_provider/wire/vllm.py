@@ -71,7 +71,7 @@ class VLLMClient(OpenAIClient):
 
     async def count_tokens(self, request: Request) -> int:
         if isinstance(request.prompt, str):
-            body = {"prompt": request.prompt + (request.continuation or "")}
+            body: dict[str, Any] = {"prompt": request.prompt + (request.continuation or "")}
         else:
             in_template = {key: value for key, value in request.sampling.items() if key in _TEMPLATE_OPTIONS}
             body = {"messages": request.prompt, **in_template}

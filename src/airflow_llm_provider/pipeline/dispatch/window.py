@@ -1,4 +1,4 @@
-"""How many requests one replica should have in flight: enough that it never idles, and few enough that none is refused."""
+"""How many requests one replica should have in flight: enough that it never idles, and no more."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from airflow_llm_provider.types import Load
 FIRST, LARGEST = 32, 16_384
 _MIN_QUEUE = 4
 _CACHE_FULL = 0.95
-_SAMPLE = 16
+_SAMPLE = 24
 _REMEASURE_SECONDS = 60
 
 
@@ -67,18 +67,16 @@ class _Climb:
     def observe(self, in_flight_then: int, sent: float, tokens: int, now: float) -> int:
         # Only a request at the back of a full window shows the queue that this size makes.
         if sent >= self._since and 0.75 * self._size <= in_flight_then <= self._size:
-            self._seconds, self._tokens, self._count = (
-                self._seconds + now - sent,
-                self._tokens + tokens,
-                self._count + 1,
-            )
+            self._seconds += now - sent
+            self._tokens += tokens
+            self._count += 1
             if self._count == _SAMPLE:
                 self._decide(now)
         return self._size
 
     def _decide(self, now: float) -> None:
         if now - self._settled_at > _REMEASURE_SECONDS:
-            self._rates = {size: rate for size, rate in self._rates.items() if size < self._size // 2}
+            self._rates = {size: rate for size, rate in self._rates.items() if size < self._size}
             self._settled_at = now
         self._rates.setdefault(self._size, self._size * self._tokens / max(self._seconds, 1e-9))  # Little's law
         best = max(self._rates.values())

@@ -79,7 +79,7 @@ def _no_rows(context: Context, plan: Plan) -> pa.Table:
     try:
         return Columns(context.job, Renderer(context.job, plan.schema), plan.schema).schema.empty_table()
     except InvalidJob:  # There is no source to take the input columns from.
-        bare = {"prompt": lambda row: None, "system": None, "keep_columns": None, "image_columns": []}
+        bare: dict[str, Any] = {"prompt": lambda row: None, "system": None, "keep_columns": None, "image_columns": []}
         job = context.job.model_copy(
             update=bare | dict.fromkeys(("sampling_column", "choices_column", "truncate_column"))
         )

@@ -16,9 +16,10 @@ from airflow_llm_provider.pipeline.budget import allowed_failures
 from airflow_llm_provider.pipeline.context import Context
 from airflow_llm_provider.pipeline.planning.fingerprint import fingerprint, settings
 from airflow_llm_provider.pipeline.planning.saved import Saved, refuse_to_mix
-from airflow_llm_provider.pipeline.planning.survey import survey
+from airflow_llm_provider.pipeline.planning.survey import Survey, survey
 from airflow_llm_provider.pipeline.prompts.render import Ask, Renderer
 from airflow_llm_provider.pipeline.prompts.stamp import has_source, prompt_stamp
+from airflow_llm_provider.pipeline.prompts.template import require_column
 from airflow_llm_provider.pipeline.reading import Rendered, read_parts
 from airflow_llm_provider.pipeline.results.columns import Columns
 from airflow_llm_provider.pipeline.results.destination import is_final
@@ -65,8 +66,7 @@ def draft_plan(context: Context, saved: Saved, weights: str | None) -> Draft | N
             raise NoRows(f'{problem} Check the path. If a night may be empty, set if_empty to "skip" or "succeed".')
         log.info("%s Skipping, as if_empty says.", problem)
         return None
-    # With all the columns that were seen, a misspelt name gets the right suggestion.
-    carried = pa.schema([]) if empty else Columns(job, Renderer(job, found.seen), found.schema).carried
+    carried = pa.schema([]) if empty else _check_columns(job, found)
     plan = Plan(
         id=uuid.uuid4().hex,
         fingerprint=saved.plan.fingerprint if empty and saved.plan else fingerprint(job, weights, carried),
@@ -92,6 +92,13 @@ def draft_plan(context: Context, saved: Saved, weights: str | None) -> Draft | N
     pending = {name for name in plan.parts if not is_final(plan, name, saved.footers.get(name))}
     changes_parts = bool(pending or saved.footers.keys() - plan.parts.keys())
     return Draft(plan, pending, changes_parts, first.asks[: 3 * job.samples : job.samples] if first else [])
+
+
+def _check_columns(job: Job, found: Survey) -> pa.Schema:
+    """The columns to carry over. Against all that were seen, a misspelt name gets the right suggestion."""
+    for name in job.keep_columns or ():
+        require_column(name, found.seen, "keep_columns")
+    return Columns(job, Renderer(job, found.seen), found.schema).carried
 
 
 def _check_first_rows(job: Job, plan: Plan, first: Rendered) -> None:

@@ -136,7 +136,7 @@ class Renderer:
             return column if alone and holds_messages(self._schema.field(column).type) else None
         if self._job.prompt is not None or self.from_batch_file:
             return None
-        found = [column for name in ("prompt", "messages") if (column := find_column(name, self._schema))]
+        found = [match for name in ("prompt", "messages") if (match := find_column(name, self._schema))]
         if len(found) == 1:
             return found[0]
         if found:

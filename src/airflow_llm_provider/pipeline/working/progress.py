@@ -51,7 +51,7 @@ class Progress:
         effort.cached_tokens += answer.cached_tokens or 0
 
     async def show(self, ready_at: Callable[[], float | None], in_flight: Callable[[], int]) -> NoReturn:
-        while (start := ready_at()) is None:  # noqa: ASYNC110
+        while (start := ready_at()) is None:
             await asyncio.sleep(0.1)
         timeline, step = self.effort.timeline, 1.0
         timeline.append(logged := (0.0, 0, 0))
