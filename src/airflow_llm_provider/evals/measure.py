@@ -55,7 +55,8 @@ class Scored:
     @property
     def measured(self) -> NDArray[np.bool_]:
         """Whether each row has a score that the model earned."""
-        return ~np.isnan(self.rows) & np.array([status != "failed" for status in self.answers.statuses])
+        not_failed = np.array([status != "failed" for status in self.answers.statuses], dtype=np.bool_)
+        return ~np.isnan(self.rows) & not_failed
 
     def places(self, ids: Sequence[str]) -> Places:
         return np.fromiter(map(self.answers.places.__getitem__, ids), np.intp, len(ids))

@@ -41,7 +41,8 @@ def trend(summaries: Sequence[Mapping[str, Any]], name: str, is_share: bool) -> 
     nights = [(each, each["scores"][name]) for each in summaries if each["scores"].get(name, {}).get("low") is not None]
     if len(nights) < 2:
         return None
-    least, most = min(score["low"] for _, score in nights), max(score["high"] for _, score in nights)
+    least: float = min(score["low"] for _, score in nights)
+    most: float = max(score["high"] for _, score in nights)
     rough = max(most - least, abs(most) * 1e-3, 1e-3) / 4
     step: float = next(
         each for times in (1, 2, 5, 10) if (each := times * 10 ** math.floor(math.log10(rough))) >= rough

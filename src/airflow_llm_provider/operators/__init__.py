@@ -1,6 +1,7 @@
 """Templating, kill signals, XCom, assets and links. The work itself is done below."""
 
 from airflow_llm_provider.operators.batch import BatchInferenceOperator
+from airflow_llm_provider.operators.evaluate import EvaluateOperator
 from airflow_llm_provider.operators.group import BatchInferenceGroup
 
-__all__ = ["BatchInferenceGroup", "BatchInferenceOperator"]
+__all__ = ["BatchInferenceGroup", "BatchInferenceOperator", "EvaluateOperator"]

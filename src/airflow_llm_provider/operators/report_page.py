@@ -1,0 +1,85 @@
+"""The API server's half of a report in Airflow's UI: serve it to those who may read its Dag."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import logging
+
+import msgspec
+from airflow.api_fastapi.core_api.security import DagAccessEntity, requires_access_dag  # type: ignore[attr-defined]
+from airflow.models.xcom import XComModel
+from airflow.utils.session import create_session
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from sqlalchemy import select
+
+from airflow_llm_provider.errors import ProviderError
+from airflow_llm_provider.evals.policy import POLICY
+from airflow_llm_provider.hooks.connections import logins
+from airflow_llm_provider.operators.report_link import FILE_NAME, XCOM_KEY
+from airflow_llm_provider.storage import Storage
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 64 << 20
+HEADERS = {
+    # The sandbox gives the page an origin of its own, so that it can't act as the user who reads it.
+    "Content-Security-Policy": f"{POLICY}; sandbox allow-scripts; frame-ancestors 'self'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "private, no-store",
+}
+
+app = FastAPI(openapi_url=None)
+
+
+class Pointer(msgspec.Struct):
+    url: str
+    conn_id: str | None
+    sha256: str
+
+
+@app.exception_handler(HTTPException)
+def explain(request: Request, error: HTTPException) -> PlainTextResponse:
+    denied = "Sign in to Airflow as a user who may read this Dag, and open this link again."
+    return PlainTextResponse(denied if error.status_code in (401, 403) else error.detail, error.status_code, HEADERS)
+
+
+@app.get("/{dag_id}/{task_id}", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
+def report(dag_id: str, task_id: str, run_id: str, map_index: int = -1) -> HTMLResponse:
+    # The stored value, and never its deserialised form, which could build objects on the API server.
+    with create_session() as session:
+        value = session.scalar(
+            select(XComModel.value).filter_by(
+                dag_id=dag_id, task_id=task_id, run_id=run_id, map_index=map_index, key=XCOM_KEY
+            )
+        )
+    if value is None:
+        raise HTTPException(404, "This task has no report.")
+    try:
+        pointer = (
+            msgspec.json.decode(value, type=Pointer) if isinstance(value, str) else msgspec.convert(value, Pointer)
+        )
+        return HTMLResponse(_read(pointer), headers=HEADERS)
+    except (ProviderError, ValueError) as error:
+        # One answer for every cause, so that an edited XCom learns nothing of what exists.
+        log.warning("Can't serve the report of %r in %r: %r", task_id, dag_id, error)
+        raise HTTPException(
+            404,
+            "The report can't be shown: it was replaced or deleted, or the API server can't read it. "
+            "The task's log has its address, and the API server's log has the cause.",
+        ) from None
+
+
+def _read(pointer: Pointer) -> bytes:
+    if not pointer.url.endswith(f"/{FILE_NAME}"):
+        raise ValueError(f"its name isn't {FILE_NAME}")
+    storage = Storage(logins([pointer.conn_id])[pointer.conn_id] if pointer.conn_id else None, patience=5)
+    if not (entry := storage.stat(pointer.url)) or entry.size > MAX_BYTES:
+        raise ValueError(f"there is no file of up to {MAX_BYTES >> 20} MB at its address")
+    with storage.open(pointer.url, entry=entry) as file:
+        page = file.read(MAX_BYTES)
+    if not hmac.compare_digest(hashlib.sha256(page).hexdigest().encode(), pointer.sha256.encode()):
+        raise ValueError("it isn't the file that the task wrote")
+    return page
