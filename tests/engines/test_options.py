@@ -21,7 +21,7 @@ def line(launch):
     return f" {' '.join([*launch.program, *launch.args])} "
 
 
-@pytest.mark.parametrize("engine", [engine for engine in ENGINES.values() if engine.accelerators])
+@pytest.mark.parametrize("engine", [engine for engine in ENGINES.values() if engine(model="m").accelerators])
 def test_no_key_is_on_a_command_line_and_args_come_last(engine):
     launch = engine(model="m", args=["extra=1"]).launch(site())
     assert "the-key" not in line(launch)
@@ -168,7 +168,7 @@ def test_options_that_cannot_work_are_refused(engine, words):
         (AzureML(model="m"), "chat", {"seed": 1}, "seed"),
         (AzureML(model="m"), "chat", {"chat_template_kwargs": {}}, "chat_template_kwargs"),
         (AzureML(model="m", task="chat-completion"), "completion", {}, "mode='chat'"),
-        (AzureML(model="m", body={"q": "${prompt}", "n": "${max_tokens}"}), "chat", {}, "option temperature"),
+        (AzureML(model="m", body={"q": "${prompt}", "n": "${max_tokens}"}), "chat", {"temperature": 1}, "option temp"),
     ],
 )
 def test_sampling_that_would_not_be_honoured_is_refused(engine, mode, sampling, words):

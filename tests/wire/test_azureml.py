@@ -104,12 +104,13 @@ async def test_a_chat_deployment_passes_the_probe_without_being_named_as_one():
     assert len(seen) == 2
 
 
-async def test_a_body_of_ones_own_is_filled_by_whole_values_and_a_rows_text_stays_text():
+async def test_a_body_of_ones_own_is_filled_by_whole_values_and_a_rows_text_stays_text(caplog):
     body = {"in": ["${prompt}"], "limit": "${max_tokens}", "p": "${top_p}", "note": "$5 ${prompt}", "none": None}
     async with endpoint({"out": [{"text": "a STOP b"}]}, body=body, response_path="out.0.text") as (client, seen):
         answer = await client.send(completion("${max_tokens}", stop=[" STOP"]))
     assert seen == [{"in": ["${max_tokens}"], "limit": 16, "note": "$5 ${prompt}", "none": None}]
     assert answer == Answer(text="a", finish_reason="stop")
+    assert "no place for temperature, so" in caplog.text
 
 
 async def test_a_named_tokenizer_supplies_the_template_and_the_counts(tmp_path):

@@ -144,7 +144,7 @@ async def test_mii_gets_the_template_without_a_second_bos_and_no_option_that_it_
     async with scripted(MII(model=model, runtime=REMOTE), {"generations": [made]}) as (client, seen):
         assert await client.send(chat("Hi", stop=[". t"], top_k=-1)) == Answer("one", "stop", 20, 8)
         await client.send(completion("Hi", temperature=1, top_k=5))
-    greedy, sampled = ({name: it.ListFields()[0][1] for name, it in asked.options.items()} for asked in seen)
+    greedy, sampled = ({it.name: it.value.ListFields()[0][1] for it in asked.options} for asked in seen)
     assert seen[0].prompts == ["user: Hi\nassistant:"]
     assert greedy == {"max_new_tokens": 16, "do_sample": False, "top_p": 1}
     assert sampled == {"max_new_tokens": 16, "do_sample": True, "top_p": 1, "temperature": 1, "top_k": 5}

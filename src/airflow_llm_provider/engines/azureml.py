@@ -15,6 +15,8 @@ from airflow_llm_provider.types import Mode
 #: The catalogue's scoring script silently drops any option but these.
 CATALOGUE_SAMPLING = frozenset({"frequency_penalty", "max_tokens", "presence_penalty", "temperature", "top_k", "top_p"})
 _SENT_SAMPLING = CATALOGUE_SAMPLING | {"repetition_penalty", "seed"}
+# Every job has these, asked for or not, so a script that has no use for them only earns a warning.
+_JOB_DEFAULTS = {"temperature": 0, "max_tokens": 1024}
 _PLACEHOLDERS = _SENT_SAMPLING | {"prompt", "messages", "parameters", "stop"}
 
 
@@ -46,6 +48,12 @@ class AzureML(Engine):
             return "messages" in self._placeholders()
         return self.task == "chat-completion" if self.task else mode == "chat"
 
+    def unsent_defaults(self) -> list[str]:
+        """Those of a job's default sampling options that ``body`` has no place for."""
+        if self.body is None or "parameters" in self._placeholders():
+            return []
+        return sorted(_JOB_DEFAULTS.keys() - self._placeholders())
+
     def needs_tokenizer(self, mode: Mode) -> bool:
         return mode == "chat" and not self.takes_messages(mode)
 
@@ -69,10 +77,11 @@ class AzureML(Engine):
             honoured |= CATALOGUE_SAMPLING | {"extra_body"}
         elif "parameters" in self._placeholders():
             honoured |= _SENT_SAMPLING | {"extra_body"}
+        honoured |= {name for name, default in _JOB_DEFAULTS.items() if sampling.get(name) == default}
         if ignored := sorted(sampling.keys() - honoured - self._placeholders()):
             raise InvalidJob(
                 f"This AzureML deployment would not get the sampling option {', '.join(ignored)}. "
-                "Set that to None, or give it a placeholder in AzureML(body=...)."
+                "Leave that out, or give it a placeholder in AzureML(body=...)."
             )
 
     def _placeholders(self) -> set[str]:

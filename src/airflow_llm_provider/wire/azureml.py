@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,8 @@ from airflow_llm_provider.models.tokenizer import Tokenizer
 from airflow_llm_provider.types import Answer, Endpoint, Request
 from airflow_llm_provider.wire.http import HttpClient, decode
 from airflow_llm_provider.wire.supplied import cut_at_stop, prompt_ids, prompt_text, with_tokenizer
+
+log = logging.getLogger(__name__)
 
 _CATALOGUE_BODY = {"input_data": {"input_string": "${inputs}", "parameters": "${parameters}"}}
 _CATALOGUE_PATHS = ("0.0", "0", "output")
@@ -34,6 +37,8 @@ class AzureMLClient(HttpClient):
         self.root = f"{address.scheme}://{address.netloc}"
         if self.engine.deployment:
             self._session.headers["azureml-model-deployment"] = self.engine.deployment
+        if unsent := self.engine.unsent_defaults():
+            log.warning("AzureML's body has no place for %s, so the scoring script decides.", " or ".join(unsent))
 
     async def probe(self) -> None:
         """A deployment takes either text or messages, and without ``task`` we don't know which."""

@@ -45,7 +45,11 @@ class MIIClient(RpcClient):
             "top_k": max(sampling.get("top_k", 0), 0) or None,
             **sampling.get("extra_body", {}),
         }
-        typed = {name: {_KINDS.get(type(value), "text"): value} for name, value in options.items() if value is not None}
+        typed = [
+            {"name": name, "value": {_KINDS.get(type(value), "text"): value}}
+            for name, value in options.items()
+            if value is not None
+        ]
         reply = await self.call("GeneratorReply", prompts=[prompt], options=typed)
         if len(reply.generations) != 1:
             raise RowFailed("unavailable", f"MII sent {len(reply.generations)} answers to one prompt.")
