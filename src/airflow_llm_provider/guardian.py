@@ -100,7 +100,7 @@ def sweep(state: Path) -> int:
             known = {(int(pid), started.strip()) for pid, _, started in (line.partition(" ") for line in record)}
             end_all(known | _marked(path.with_suffix("")), None, grace=0)
             clear_away(path, cleanup)
-            swept += 1
+            swept += not path.exists()
     return swept
 
 

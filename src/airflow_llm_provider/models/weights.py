@@ -9,7 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.models import stored
 from airflow_llm_provider.runtimes import Remote
+from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Login
 
 log = logging.getLogger(__name__)
@@ -18,7 +21,12 @@ _SAMPLES, _SAMPLE_BYTES = 32, 32_768
 
 
 def is_hub_name(model: str) -> bool:
-    return not (model.startswith(("/", ".", "~")) or "://" in model or os.path.exists(model))
+    return not (model.startswith(("/", ".", "~")) or ":/" in model or os.path.exists(model))
+
+
+def is_stored(model: str) -> bool:
+    """Whether the model is in object storage."""
+    return not (is_hub_name(model) or os.path.isabs(normalise(model)))
 
 
 def hub_token(engine: Engine, logins: Mapping[str, Login]) -> str | None:
@@ -30,9 +38,13 @@ def identify(engine: Engine, logins: Mapping[str, Login]) -> str | None:
     model = str(engine.model)
     if isinstance(engine.runtime, Remote):
         return engine.revision
+    if is_stored(model):
+        return stored.digest(stored.StoredModel(engine, logins).files())
+    if engine.model_conn_id:
+        raise InvalidJob(f"model_conn_id is for a model at s3://, gs:// or azure://, not {model}. Leave it out.")
     if is_hub_name(model):
         return _commit(model, engine.revision, hub_token(engine, logins)) or engine.revision
-    return _digest(Path(model).expanduser())
+    return _digest(Path(normalise(model)))
 
 
 def _commit(model: str, revision: str | None, token: str | None) -> str | None:
@@ -58,7 +70,7 @@ def _digest(path: Path) -> str | None:
         return None
     digest = hashlib.sha256()
     for file in [path] if path.is_file() else sorted(path.iterdir()):
-        if file.is_file() and not file.name.startswith("."):
+        if file.is_file() and stored.is_needed(file.name):
             size = file.stat().st_size
             digest.update(f"{file.name}\0{size}\0".encode())
             with file.open("rb") as content:

@@ -14,7 +14,15 @@ log = logging.getLogger("airflow_llm_provider.engine")
 _LINE_LIMIT = 4000
 _BURST, _LINES_A_SECOND = 2000, 20
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# An access log's line for each row would bury everything else.
+_ROUTINE = re.compile(r'HTTP/1\.1" 200( OK)?$')
 _HINTS = {
+    r"could not select device driver|nvidia-container-cli|failed to discover GPU vendor": (
+        "Docker can't pass GPUs in. Install the NVIDIA Container Toolkit on the host, and restart the daemon."
+    ),
+    r"FATAL tini.*exec \S+ failed|executable file not found|container process.*no such file": (
+        "The image lacks that program. Use an image that has the engine, or name it in the runtime's command."
+    ),
     r"out of memory|OutOfMemory|RESOURCE_EXHAUSTED|available KV cache memory|No available memory"
     r"|Free memory on device": (
         "It ran out of memory. Shorten the context (max_model_len), raise tensor_parallel, use a quantised model, "
@@ -27,12 +35,17 @@ _HINTS = {
     r"|couldn't connect to 'https://huggingface": (
         "The model wasn't found. Check its name and revision. A private one needs hf_conn_id or HF_TOKEN."
     ),
-    r"address already in use|EADDRINUSE": "A port that it needs is taken. Run the task again, or stop what holds it.",
+    r"address already in use|EADDRINUSE|port is already allocated": (
+        "A port that it needs is taken. Run the task again, or stop what holds it."
+    ),
     r"ModuleNotFoundError|No module named|command not found": (
         "Its installation lacks something. Install the engine in the runtime's venv or image."
     ),
     r"unrecognized arguments|No such option|unexpected argument": (
         "It doesn't know one of its flags. Check args against the engine's version."
+    ),
+    r"must be divisible by|is not divisible by": (
+        "The model can't be split that many ways. Give tensor_parallel a number that divides its attention heads."
     ),
     r"No space left on device": "The disk or /dev/shm is full. Free some, or raise the runtime's shm_size.",
 }
@@ -52,7 +65,7 @@ class EngineLog:
             while raw := output.readline(1 << 20):
                 for secret in self._secrets:
                     raw = raw.replace(secret, "***")
-                if not (line := _COLOURS.sub("", raw[:_LINE_LIMIT]).rstrip()):
+                if not (line := _COLOURS.sub("", raw[:_LINE_LIMIT]).rstrip()) or _ROUTINE.search(line):
                     continue
                 self._recent.append(line)
                 now = time.monotonic()

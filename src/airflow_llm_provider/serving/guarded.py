@@ -31,6 +31,8 @@ class Orders:
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     cleanup: Sequence[Sequence[str]] = ()
+    #: For the log, where the command itself says little.
+    shown: Sequence[str] = ()
 
 
 def new_folder() -> Path:

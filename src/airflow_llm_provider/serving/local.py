@@ -10,11 +10,11 @@ import shlex
 
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import EngineError
-from airflow_llm_provider.runtimes import Process
-from airflow_llm_provider.serving import ports, process
+from airflow_llm_provider.serving import ports
 from airflow_llm_provider.serving.devices import Lease
 from airflow_llm_provider.serving.engine_log import EngineLog
 from airflow_llm_provider.serving.guarded import Guarded, new_folder
+from airflow_llm_provider.serving.launcher import Launcher
 from airflow_llm_provider.serving.replica import BaseReplica
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Endpoint, Site
@@ -25,10 +25,11 @@ log = logging.getLogger(__name__)
 class LocalReplica(BaseReplica):
     owned = True
 
-    def __init__(self, name: str, engine: Engine, model: str, base: Endpoint, lease: Lease) -> None:
+    def __init__(self, name: str, engine: Engine, model: str, base: Endpoint, launcher: Launcher, lease: Lease) -> None:
         super().__init__(name, engine)
         self.endpoint = base
         self._model = model
+        self._launcher = launcher
         self._lease = lease
         self._guarded: Guarded | None = None
         self._log = EngineLog(name, ())
@@ -60,35 +61,35 @@ class LocalReplica(BaseReplica):
         self._held.close()
 
     async def _start(self) -> Endpoint:
-        engine, runtime, folder = self.engine, self.engine.runtime, new_folder()
+        engine, launcher, lease, folder = self.engine, self._launcher, self._lease, new_folder()
         first_port = self._held.enter_context(ports.reserve(1 + engine.spare_ports))
-        self._port = engine.fixed_port() or first_port
-        if not ports.is_free(self._port):
-            raise EngineError(f"{self.name} can only listen on port {self._port}, which is taken. Stop what holds it.")
-        site = Site(
+        port = engine.fixed_port() or first_port
+        if not ports.is_free(port):
+            raise EngineError(f"{self.name} can only listen on port {port}, which is taken. Stop what holds it.")
+        self._site = site = Site(
             model=self._model,
             revision=self.endpoint.revision,
-            host=ports.HOST,
-            port=self._port,
+            host=launcher.host,
+            port=port,
             spare_port=first_port + 1,
             api_key=secrets.token_hex(24),
-            accelerator=self._lease.accelerator,
-            devices=self._lease.devices,
-            tensor_parallel=self._lease.tensor_parallel,
+            accelerator=lease.accelerator,
+            devices=launcher.numbers(lease),
+            tensor_parallel=lease.tensor_parallel,
             scratch=str(folder),
         )
         launch = engine.launch(site)
         token = {"HF_TOKEN": self.endpoint.hf_token} if self.endpoint.hf_token else {}
         launch = dataclasses.replace(launch, env={"HF_HUB_DISABLE_TELEMETRY": "1", **token, **launch.env})
-        assert isinstance(runtime, Process)
-        orders = process.orders(engine, runtime, launch)
-        log.info("Starting %s: %s", self.name, shlex.join(orders.command))
+        orders = launcher.orders(site, launch, lease)
+        log.info("Starting %s: %s", self.name, shlex.join(orders.shown or orders.command))
         self._log = EngineLog(self.name, [site.api_key, orders.env.get("HF_TOKEN")])
-        self._guarded = Guarded(orders, folder, self._lease.locks, self._log)
+        lease.sign(folder.with_suffix(".record"))
+        self._guarded = Guarded(orders, folder, [lock.fd for lock in lease.locks], self._log)
         api_key = site.api_key if engine.takes_api_key else None
-        self.endpoint = dataclasses.replace(self.endpoint, url=f"http://{ports.HOST}:{self._port}", api_key=api_key)
+        self.endpoint = dataclasses.replace(self.endpoint, url=f"http://{ports.HOST}:{port}", api_key=api_key)
         return self.endpoint
 
     async def _listening(self) -> bool:
         assert self._guarded
-        return await off_loop(ports.listens, self._guarded.pid, self._port)
+        return await off_loop(self._launcher.listens, self._guarded.pid, self._site)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import fcntl
 import os
 import stat
@@ -30,6 +31,7 @@ class Lock:
     """An exclusive claim on a name, across the worker's users. It ends when all who hold its descriptor have."""
 
     def __init__(self, name: str) -> None:
+        self._ours = True
         folder = _root() / "airflow-llm-locks"
         try:
             folder.mkdir(parents=True)
@@ -49,9 +51,22 @@ class Lock:
             return False
         return True
 
+    def read(self) -> str:
+        """What its last holder wrote."""
+        return os.pread(self.fd, 4096, 0).decode(errors="replace")
+
+    def write(self, note: str) -> None:
+        os.ftruncate(self.fd, os.pwrite(self.fd, note.encode(errors="replace"), 0))
+
+    def hand_over(self) -> Self:
+        """The same claim, for a block that lasts longer than this one's."""
+        heir, self._ours = copy.copy(self), False
+        return heir
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        fcntl.flock(self.fd, fcntl.LOCK_UN)
-        os.close(self.fd)
+        if self._ours:
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+            os.close(self.fd)

@@ -1,0 +1,54 @@
+"""The files of a model in object storage."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.storage import Entry, Storage, normalise
+from airflow_llm_provider.types import Login
+
+# What Transformers' Trainer, Accelerate, FSDP and DeepSpeed save beside the weights. It is several times their size.
+_NOT_FOR_SERVING = re.compile(
+    r"""(^|/)(
+        \.
+        | (checkpoint-\d+ | global_step\d+ | optimizer(_\d+)? | runs | wandb)/
+        | [^/]*(optimizer|optim_states)[^/]*\.(pt|pth|bin|safetensors|distcp)$
+        | (scheduler|scaler|rng_state|random_states|training_args)[^/]*\.(pt|pth|bin|pkl)$
+        | trainer_state\.json$
+    )""",
+    re.VERBOSE,
+)
+
+
+def is_needed(name: str) -> bool:
+    """Whether serving the model may need the file with this path in its folder."""
+    return not _NOT_FOR_SERVING.search(name)
+
+
+class StoredModel:
+    def __init__(self, engine: Engine, logins: Mapping[str, Login]) -> None:
+        self.url = normalise(str(engine.model))
+        self.storage = Storage(logins[engine.model_conn_id] if engine.model_conn_id else None)
+
+    def files(self) -> dict[str, Entry]:
+        """What serving needs, by its path in the model's folder."""
+        found = {entry.url.removeprefix(f"{self.url}/"): entry for entry in self.storage.list(self.url)}
+        for name in found:
+            if "\0" in name or {"", ".", ".."} & set(name.split("/")):
+                raise InvalidInput(
+                    f"The model {self.url} has a file named {name!r}, which is no plain path. Remove it."
+                )
+        if needed := {name: entry for name, entry in found.items() if is_needed(name)}:
+            return needed
+        holds = f"only training's own files, such as {next(iter(found))}" if found else "no files"
+        raise InvalidInput(f"The model {self.url} has {holds}. Name the folder that holds its weights and config.")
+
+
+def digest(files: Mapping[str, Entry]) -> str:
+    """Of the names, sizes and ETags."""
+    listing = "".join(f"{name}\0{entry.stamp}\0" for name, entry in sorted(files.items()))
+    return hashlib.sha256(listing.encode()).hexdigest()[:40]
