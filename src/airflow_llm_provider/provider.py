@@ -4,6 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+LABELS = {"host": "URL", "password": "API key"}
+PLACEHOLDERS = {"host": "https://llm.example.com, or several with commas"}
+HIDDEN_FIELDS = ["login", "port", "schema"]
+
+_CONNECTION_TYPE = {
+    "connection-type": "llm",
+    "hook-name": "LLM server",
+    "hook-class-name": "airflow_llm_provider.hooks.remote.RemoteHook",
+    "ui-field-behaviour": {"hidden-fields": HIDDEN_FIELDS, "relabeling": LABELS, "placeholders": PLACEHOLDERS},
+    "conn-fields": {
+        "headers": {
+            "label": "Headers",
+            "description": 'Further HTTP headers for each request, such as {"X-Team": "search"}.',
+            "schema": {"type": ["object", "null"]},
+        }
+    },
+}
+
 
 def get_provider_info() -> dict[str, Any]:
     return {
@@ -12,4 +30,9 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Scheduled batch inference: start an engine, run the rows, always stop it.",
         "operators": [{"integration-name": "LLM", "python-modules": ["airflow_llm_provider.operators"]}],
         "hooks": [{"integration-name": "LLM", "python-modules": ["airflow_llm_provider.hooks"]}],
+        "extra-links": ["airflow_llm_provider.operators.report_link.ReportLink"],
+        "plugins": [
+            {"name": "llm_reports", "plugin-class": "airflow_llm_provider.operators.report_plugin.ReportPlugin"}
+        ],
+        "connection-types": [_CONNECTION_TYPE],
     }

@@ -17,7 +17,7 @@ class Settings:
 
     @property
     def template_fields(self) -> tuple[str, ...]:
-        """Lets Airflow find another task's ``.output`` among the options."""
+        """Lets Airflow render the options of an engine that is given to a task of one's own."""
         return tuple(option.name for option in fields(self))
 
 

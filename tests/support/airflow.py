@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 import urllib.request
 from pathlib import Path
 
@@ -16,6 +17,8 @@ import psutil
 from tests.support.jobs import wait_for
 
 REPOSITORY = Path(__file__).parents[2]
+ENDED = ("success", "failed", "skipped", "upstream_failed")
+PATIENCE = 400
 
 
 class Airflow:
@@ -31,6 +34,7 @@ class Airflow:
             **os.environ,
             "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(REPOSITORY),
+            "HF_HUB_OFFLINE": "1",
             "AIRFLOW_HOME": str(self.home),
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
@@ -57,7 +61,7 @@ class Airflow:
 
     @contextlib.contextmanager
     def service(self, *words):
-        """A long-running command. It ends with the block, and so do its children."""
+        """A long-running command, which logs to its first word's `.log`. It ends with the block, as its children do."""
         with (self.home / f"{words[0]}.log").open("a") as log:
             command = [self.program, *words]
             process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log, start_new_session=True)
@@ -91,10 +95,56 @@ class Airflow:
             yield self
 
     def api(self, method, path, body=None):
+        return json.loads(self.request(method, f"/api/v2{path}", body))
+
+    def request(self, method, path, body=None):
         with urllib.request.urlopen(f"{self.url}/auth/token") as reply:
             headers = {"Authorization": f"Bearer {json.load(reply)['access_token']}"}
         data = None if body is None else json.dumps(body).encode()
         headers["Content-Type"] = "application/json"
-        request = urllib.request.Request(f"{self.url}/api/v2{path}", data, headers, method=method)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         with urllib.request.urlopen(request) as reply:
-            return json.load(reply)
+            return reply.read()
+
+    def trigger(self, dag_id, run_id="test", **conf):
+        self.api("POST", f"/dags/{dag_id}/dagRuns", {"dag_run_id": run_id, "logical_date": None, "conf": conf})
+        return Run(self, dag_id, run_id)
+
+
+class Run:
+    """A Dag run, as the API shows it."""
+
+    def __init__(self, airflow, dag_id, run_id):
+        self.airflow, self.dag_id, self.run_id = airflow, dag_id, run_id
+        self.path = f"/dags/{dag_id}/dagRuns/{run_id}"
+
+    def get(self, path=""):
+        return self.airflow.api("GET", self.path + path)
+
+    def tasks(self, task_id):
+        """One for each map index."""
+        found = self.get(f"/taskInstances?task_id={task_id}")["task_instances"]
+        return sorted(found, key=lambda task: task["map_index"])
+
+    def settled(self, task_id, tries=0):
+        """The task's states, once it has ended for good, after at least so many tries."""
+
+        def states():
+            time.sleep(1)
+            tasks = self.tasks(task_id)
+            ended = all(task["state"] in ENDED and task["try_number"] >= tries for task in tasks)
+            return ended and [task["state"] for task in tasks]
+
+        return wait_for(states, PATIENCE, f"{self.dag_id}.{task_id} to end")
+
+    def xcom(self, task_id, key="return_value"):
+        return self.get(f"/taskInstances/{task_id}/xcomEntries/{key}")["value"]
+
+    def log(self, task_id, attempt=1):
+        """As it is stored: a JSON object on each line."""
+        folder = self.airflow.home / f"logs/dag_id={self.dag_id}/run_id={self.run_id}/task_id={task_id}"
+        return "".join(path.read_text() for path in sorted(folder.rglob(f"attempt={attempt}.log")))
+
+    def clear(self, task_id):
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run_id, "task_ids": [task_id]}
+        self.airflow.api("POST", f"/dags/{self.dag_id}/clearTaskInstances", body)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 from airflow.sdk import BaseHook
 
@@ -17,7 +19,7 @@ def logins(conn_ids: Iterable[str]) -> dict[str, Login]:
 
 def _login(conn_id: str) -> Login:
     try:
-        found = BaseHook.get_connection(conn_id)
+        found = _connection(conn_id)
     except Exception as error:
         # The class has moved between Airflow's releases. Any other failure may pass, and so stays retryable.
         if type(error).__name__ != "AirflowNotFoundException":
@@ -35,3 +37,17 @@ def _login(conn_id: str) -> Login:
         password=found.password,
         extra=found.extra_dejson,
     )
+
+
+def _connection(conn_id: str) -> Any:
+    if not getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None):
+        # Outside a task, the SDK doesn't look in the metadata database.
+        from airflow.models import Connection
+
+        return Connection.get_connection_from_secrets(conn_id)
+    from airflow.sdk.log import mask_secret
+
+    found = BaseHook.get_connection(conn_id)
+    if headers := found.extra_dejson.get("headers"):  # Airflow hides only the extras whose names it knows.
+        mask_secret(list(headers.values()) if isinstance(headers, dict) else headers)
+    return found

@@ -106,8 +106,10 @@ class Server:
 async def _hold(pool: EnginePool, stop: Stop) -> None:
     """The engine goes at a SIGTERM even if the user's code swallows the exception."""
     async with pool:
-        while not stop.signum:  # noqa: ASYNC110
+        while not stop.signum:
             await asyncio.sleep(0.1)
+        pool.release()
+        await asyncio.Future()  # The block's end cancels this, and must not cut the wait for the engine short.
 
 
 def _jobs(engine: object, arguments: dict[str, Any]) -> tuple[list[Job], dict[str, Login]]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, XComArg
 
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.runtimes import Settings
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 __all__ = ["AirflowFailException", "AirflowSkipException", "ProviderOperator", "retry_only_what_can_pass"]
+
+log = logging.getLogger(__name__)
 
 
 class ProviderOperator(BaseOperator):
@@ -47,13 +50,23 @@ class ProviderOperator(BaseOperator):
             return content
         return super().render_template(content, context, jinja_env, seen_oids)
 
+    def _set_xcomargs_dependencies(self) -> None:
+        """Airflow doesn't look for another task's ``.output`` inside an object."""
+        super()._set_xcomargs_dependencies()
+        XComArg.apply_upstream_relationship(self, [_options(getattr(self, name)) for name in self.template_fields])
+
+
+def _options(value: object) -> object:
+    return [_options(option) for option in vars(value).values()] if isinstance(value, Settings) else value
+
 
 @contextlib.contextmanager
 def retry_only_what_can_pass() -> Iterator[None]:
     try:
         yield
     except ProviderError as error:
-        # The message says it all, and the frames of our own threads would only bury it.
-        if error.retryable or isinstance(error, AirflowFailException):
+        # The message says it all. Airflow's traceback would bury it, and more so with the frames of our own threads.
+        log.error("%s%s", error, "" if error.retryable else "\nA retry wouldn't cure this, so there is none.")
+        if error.retryable:
             raise error.with_traceback(None) from None
         raise AirflowFailException(str(error)) from None

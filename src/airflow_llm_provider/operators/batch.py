@@ -121,7 +121,8 @@ class BatchInferenceOperator(ProviderOperator):
     def render_template(
         self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
     ) -> Any:
-        if isinstance(content, dict) and isinstance(jobs := vars(self)["jobs"], list | tuple) and content in jobs:
+        jobs = vars(self)["jobs"]
+        if isinstance(content, dict) and isinstance(jobs, list | tuple) and any(content is job for job in jobs):
             rest = {name: value for name, value in content.items() if name not in VERBATIM}
             return content | ProviderOperator.render_template(self, rest, context, jinja_env, seen_oids)
         return super().render_template(content, context, jinja_env, seen_oids)
@@ -134,7 +135,10 @@ class BatchInferenceOperator(ProviderOperator):
 
         arguments = {name: getattr(self, name) for name in (*RENDERED, *VERBATIM)}
         if arguments["source"] is None and not arguments["jobs"] and self.upstream_task_ids:
-            raise InvalidJob("The source is None. Under `airflow tasks test` an upstream .output is: use `dags test`.")
+            raise InvalidJob(
+                "The source is None. If it is another task's .output, that task returned nothing or hasn't run. "
+                "`airflow tasks test` runs no upstream task: use `airflow dags test`."
+            )
         return parse_jobs(arguments)
 
     def _perform(self, step: Callable[[list[Job], dict[str, Login]], Coroutine[Any, Any, T]]) -> T:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from airflow.configuration import conf
 from airflow.sdk import TaskGroup, XComArg
 
 from airflow_llm_provider.operators.base import AirflowSkipException
@@ -13,37 +14,50 @@ from airflow_llm_provider.operators.batch import RENDERED, BatchInferenceOperato
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-# Only the workers need an accelerator.
-_FOR_WORKERS = ("queue", "pool", "pool_slots", "executor", "executor_config", "resources", "max_active_tis_per_dagrun")
 _PLANS = "plans"
 
 
 class BatchInferenceGroup(TaskGroup):
-    """Takes ``BatchInferenceOperator``'s arguments, and gives the same result sooner. A rerun may use another number.
+    """Takes ``BatchInferenceOperator``'s arguments, and gives the same result sooner.
 
-    :param workers: How many tasks share the work, each with an engine of its own.
+    Only the workers get ``queue``, ``pool``, ``pool_slots``, ``executor``, ``executor_config`` and ``resources``.
+
+    :param workers: How many tasks share the work, each with an engine of its own. A rerun may use another number.
     :param group_id: The group's name. ``task_id`` does as well.
     """
 
     def __init__(self, *, workers: int, group_id: str | None = None, **arguments: Any) -> None:
         if not isinstance(workers, int) or workers < 1:
             raise ValueError(f"workers must be a whole number above 0, not {workers!r}.")
-        group = {name: arguments.pop(name) for name in ("dag", "parent_group", "default_args") if name in arguments}
-        super().__init__(group_id=group_id or arguments.pop("task_id"), **group)
+        task_id = arguments.pop("task_id", None)
+        if not (group_id := group_id or task_id):
+            raise TypeError("BatchInferenceGroup needs a group_id.")
 
         def take(*names: str) -> dict[str, Any]:
             return {name: arguments.pop(name) for name in names if name in arguments}
 
-        for_plan, for_workers, for_finish = take("inlets", "trigger_rule"), take(*_FOR_WORKERS), take("outlets")
+        super().__init__(group_id=group_id, **take("dag", "parent_group", "default_args"))
+        ordinary = _ordinary_placement()
+        for_workers = take(*ordinary)
+        # Where the workers inherit a place from default_args, that is the accelerator's, and the others must not.
+        elsewhere = {name: value for name, value in ordinary.items() if name not in for_workers}
+        for_plan, for_finish = take("inlets", "trigger_rule") | elsewhere, take("outlets", "do_xcom_push") | elsewhere
         arguments |= {"dag": self.dag, "task_group": self}
-        plan = PlanOperator(task_id="plan", workers=workers, **arguments, **for_plan)
-        work = WorkOperator.partial(task_id="work", **arguments, **for_workers).expand(share=plan.output)
+        inner: dict[str, Any] = {"outlets": [], "do_xcom_push": True}
+        plan = PlanOperator(task_id="plan", workers=workers, **arguments, **inner, **for_plan)
+        work = WorkOperator.partial(task_id="work", **arguments, **inner, **for_workers).expand(share=plan.output)
         # With nothing left to do there are no workers, which Airflow counts as skipped.
         for_finish |= {"trigger_rule": "none_failed", "plan_task_id": plan.task_id, "efforts": work.output}
         finish = FinishOperator(task_id="finish", **arguments, **for_finish)
         plan.set_downstream(finish)
         #: The summary, for another task's ``source`` or ``results``.
         self.output: XComArg = finish.output
+
+
+def _ordinary_placement() -> dict[str, Any]:
+    """Airflow's defaults for where a task runs."""
+    queue = conf.get("operators", "default_queue")
+    return {"queue": queue, "pool_slots": 1, **dict.fromkeys(("pool", "executor", "executor_config", "resources"))}
 
 
 class _Step(BatchInferenceOperator):
