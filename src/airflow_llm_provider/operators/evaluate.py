@@ -58,7 +58,8 @@ class EvaluateOperator(ProviderOperator):
     :param on_regression: ``fail`` (the default), ``warn``, or ``accept``, which makes this run the new baseline.
     """
 
-    template_fields: Sequence[str] = ARGUMENTS
+    # A pattern's braces aren't Jinja, and a function's address would make each parse a new version of the Dag.
+    template_fields: Sequence[str] = tuple(name for name in ARGUMENTS if name != "scorer")
     operator_extra_links = (ReportLink(),)
     ui_color = "#dcfce7"
 
