@@ -67,6 +67,6 @@ def retry_only_what_can_pass() -> Iterator[None]:
     except ProviderError as error:
         # The message says it all. Airflow's traceback would bury it, and more so with the frames of our own threads.
         log.error("%s%s", error, "" if error.retryable else "\nA retry wouldn't cure this, so there is none.")
-        if error.retryable:
+        if error.retryable or isinstance(error, AirflowFailException):
             raise error.with_traceback(None) from None
         raise AirflowFailException(str(error)) from None
