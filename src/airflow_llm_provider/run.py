@@ -118,6 +118,8 @@ async def _each(
                 raise
             log.error("The job for %s failed: %s", context.job.folder, error)
             failures[context.job.folder] = error
+        finally:
+            context.give_up()
     if failures:
         listed = "".join(f"\n- {folder}: {error}" for folder, error in failures.items())
         combined = ProviderError(f"{len(failures)} of {len(contexts)} jobs failed:{listed}")

@@ -55,6 +55,7 @@ class Behaviour:
     #: Close each connection on its second request.
     drop_reused: bool = False
     gauges: bool = True
+    log_requests: bool = True
     context: int = 100_000
     #: A file's name. While it exists, rows with FLAKY get 500.
     outage: str = "outage"
@@ -143,10 +144,9 @@ class Engine:
             return refusal(429, "too many requests")
         self.in_flight += 1
         early = time.monotonic() < self.healthy_at
-        self.log(
-            "requests",
-            {"start": self.start, "in_flight": self.in_flight, "early": early, "prompt": prompt, "body": body},
-        )
+        if self.does.log_requests:
+            seen = {"start": self.start, "in_flight": self.in_flight, "early": early, "prompt": prompt, "body": body}
+            self.log("requests", seen)
         try:
             await self.work(prompt)
             return self.reply(body, prompt)

@@ -14,8 +14,13 @@ class Context:
     def __init__(self, job: Job, logins: Mapping[str, Login]) -> None:
         self.job = job
         self.source = Storage(logins.get(job.source_conn_id or ""))
-        results = Storage(logins.get(job.destination_conn_id or ""))
+        results = self._results = Storage(logins.get(job.destination_conn_id or ""))
         for url in job.source:
             self.source.check(url)
         results.check(job.destination)
         self.destination = Destination(results, job.folder)
+
+    def give_up(self) -> None:
+        """End the retries of threads that the run has left behind."""
+        self.source.give_up()
+        self._results.give_up()

@@ -36,8 +36,6 @@ def read_tables(storage: Storage, plan: Plan, parts: Sequence[Part]) -> Iterator
     """Parts of one shard, in order, from one pass over it."""
     shard = parts[0].shard
     changed = StorageError(f"{shard.url} changed while the job ran. Run it again once the source is complete.")
-    if (entry := storage.stat(shard.url)) is None or entry.stamp != shard.stamp:
-        raise changed
     position = parts[0].start
     batches = tables.read_batches(storage, shard.file(), plan.schema, start=position, stop=parts[-1].stop)
     batch = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -30,6 +31,10 @@ _FAULTS = {
     errno.ETIMEDOUT: Fault.BUSY,
     errno.EAGAIN: Fault.BUSY,
 }
+
+
+#: What a killed writer leaves behind.
+DRAFT_NAME = re.compile(r"(^|/)\.[0-9a-f]{32}\.tmp$")
 
 
 def entry(path: str, status: os.stat_result) -> Entry:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from airflow_llm_provider.types import Load
 
 FIRST, LARGEST = 32, 16_384
@@ -62,9 +64,11 @@ class _Climb:
         self._size = FIRST
         self._rates: dict[int, float] = {}
         self._since = self._settled_at = 0.0
+        self._best_pace = math.inf
         self._seconds, self._tokens, self._count = 0.0, 0, 0
 
     def observe(self, in_flight_then: int, sent: float, tokens: int, now: float) -> int:
+        self._best_pace = min(self._best_pace, (now - sent) / tokens)
         # Only a request at the back of a full window shows the queue that this size makes.
         if sent >= self._since and 0.75 * self._size <= in_flight_then <= self._size:
             self._seconds += now - sent
@@ -81,8 +85,14 @@ class _Climb:
         self._rates.setdefault(self._size, self._size * self._tokens / max(self._seconds, 1e-9))  # Little's law
         best = max(self._rates.values())
         least = min(size for size, rate in self._rates.items() if rate >= 0.75 * best)
-        look_lower = least == min(self._rates) and least < max(self._rates) and least > 1
-        size = least // 2 if look_lower else min(2 * least, LARGEST)
+        # How many the engine would be working on, if each went at the best pace seen. It only suggests where to look.
+        working = max(1, best * self._best_pace)
+        if len(self._rates) == 1 and least > 3 * working:
+            size = 2 ** math.ceil(math.log2(working))
+        elif 1 < least < max(self._rates) and least // 2 not in self._rates:
+            size = least // 2
+        else:
+            size = min(2 * least, LARGEST)
         if size != self._size:
             self._size, self._since = size, now
         self._seconds, self._tokens, self._count = 0.0, 0, 0

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 
 import msgspec
 
 from airflow_llm_provider.pipeline.results.destination import Destination
 from airflow_llm_provider.pipeline.results.plan import FORMAT_VERSION, Seal
-from airflow_llm_provider.threads import in_parallel, off_loop
+from airflow_llm_provider.threads import in_parallel, in_thread, off_loop
 from airflow_llm_provider.types import Answer
 
 _SEGMENT_NAME = re.compile(r"_journal/[0-9a-f]{32}\.msgpack")
@@ -52,6 +54,7 @@ class Journal:
         self._pages: dict[str, Page] = {}
         #: Each segment, with the parts that still need it.
         self._needed_by = inherited
+        self._upload: Future[None] | None = None
 
     def record(self, part: str, seal: Seal, row: int, answer: Answer) -> None:
         if (page := self._pages.get(part)) is None:
@@ -69,12 +72,18 @@ class Journal:
             return
         name = f"_journal/{uuid.uuid4().hex}.msgpack"
         self._needed_by[name] = set(pages)
+        self._upload = in_thread(self._destination.write, name, msgspec.msgpack.encode(Segment(pages=pages)))
         try:
-            await off_loop(self._destination.write, name, msgspec.msgpack.encode(Segment(pages=pages)))
+            await asyncio.wrap_future(self._upload)
         except BaseException:  # The last flush, on the way out, tries these again.
             for part, page in pages.items():
                 self._pages.setdefault(part, page).answers.update(page.answers)
             raise
+
+    async def settle(self) -> None:
+        """Wait for a segment that is on its way, which would otherwise land in a finished destination."""
+        if self._upload:
+            await asyncio.wrap_future(self._upload)
 
     async def prune(self) -> None:
         spent = [name for name, parts in self._needed_by.items() if not parts]

@@ -63,6 +63,7 @@ class Worker:
                     patience=None if isinstance(error, ProviderError) else _LAST_FLUSH_SECONDS
                 )
             raise
+        await self._journal.settle()
         return self._progress.effort
 
     async def _answer_all(self) -> None:

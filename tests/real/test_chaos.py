@@ -1,0 +1,115 @@
+"""Faults at random storage calls. CHAOS_SEED and CHAOS_FAULTS set another or a longer run."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_llm_provider.storage import Storage
+from tests.support.fake_engine import answer_to
+from tests.support.stores import fault_proxy, moto_s3
+
+SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 1)), int(os.environ.get("CHAOS_FAULTS", 200))
+KINDS = {"kill before": 3, "kill after": 3, "terminate": 1, "deny": 2, "throttle": 1, "lose reply": 1, "kill engine": 1}
+
+
+class Chaos:
+    """Stands in for the proxy's queue of faults, and strikes at one call."""
+
+    def __init__(self, bench, kind=None, at=-1):
+        self.bench, self.kind, self.at = bench, kind, at
+        self.calls, self.struck, self.pid = 0, False, None
+        self.started, self.lock = threading.Event(), threading.Lock()
+
+    def popleft(self):
+        self.started.wait()
+        with self.lock, contextlib.suppress(ProcessLookupError):
+            self.calls += 1
+            if self.struck or not 0 <= self.at < self.calls:
+                return None
+            if self.kind == "kill engine":
+                engines = self.bench.fake.survivors
+                if not engines:
+                    return None
+                os.kill(engines[-1], signal.SIGKILL)
+            elif self.kind in ("kill before", "kill after", "terminate"):
+                os.kill(self.pid, signal.SIGTERM if self.kind == "terminate" else signal.SIGKILL)
+            self.struck = True
+            return {"kill before": "drop", "deny": 403, "throttle": 503, "lose reply": "lose"}.get(self.kind)
+        return None
+
+
+def test_after_any_fault_a_rerun_gives_every_row_once_beside_its_own_answer(bench):
+    chance, struck = random.Random(SEED), Counter()
+    command = [sys.executable, "-m", "tests.support.zygote"]
+    with (
+        moto_s3() as store,
+        fault_proxy(store) as proxy,
+        bench.fake.remote(delay=0.04, log_requests=False) as url,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as zygote,
+    ):
+        storage, remote = Storage(store.login), bench.fake.engine({"runtime": {"kind": "remote", "url": url}})
+        (bench.fake.folder / "pids").unlink()  # From here on, only the engines that a run starts.
+
+        def attempt(chaos, **arguments):
+            proxy.faults = chaos
+            engine = bench.fake.engine(delay=0.04, log_requests=False) if chaos.kind == "kill engine" else remote
+            job = bench.job(engine=engine, destination_conn_id="s3", max_concurrency=4, **arguments)
+            print(
+                json.dumps({"job": job, "login": dataclasses.asdict(proxy.store.login)}), file=zygote.stdin, flush=True
+            )
+            chaos.pid = int(zygote.stdout.readline())
+            chaos.started.set()
+            return int(zygote.stdout.readline())
+
+        def results(destination):
+            names = [entry.url for entry in storage.list(destination)]
+            parts = [pq.read_table(pa.BufferReader(storage.read(name))) for name in names if name.endswith(".parquet")]
+            rows = [(row["prompt"], row["llm_response"]) for part in parts for row in part.to_pylist()]
+            return rows, f"{destination}/_SUCCESS" in names, [name for name in names if "_journal" in name]
+
+        shards = {name: bench.write(6, name) for name in ("a.parquet", "b.parquet", "c.parquet")}
+        prompt, calls, turn, expected = "${prompt}", {}, 0, []
+        while struck.total() < FAULTS:
+            turn += 1
+            assert turn < 3 * FAULTS, f"Too few faults strike: {struck}"
+            # A new destination, or one whose input or prompt has changed.
+            change = "destination" if turn == 1 else chance.choice(["destination", "destination", "input", "prompt"])
+            before = [] if change == "destination" else expected
+            if change == "destination":
+                destination = f"{store.url}/chaos-{turn}"
+            elif change == "input":
+                shards["b.parquet"] = bench.write(
+                    [f"turn {turn} {n}" for n in range(chance.randint(1, 8))], "b.parquet"
+                )
+            else:
+                prompt = f"turn {turn}: ${{prompt}}"
+            expected = [
+                (text, answer_to(prompt.replace("${prompt}", text))) for rows in shards.values() for text in rows
+            ]
+            arguments = {"destination": destination, "prompt": prompt, "overwrite": change != "destination"}
+
+            (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
+            chaos = Chaos(bench, kind, chance.randrange(calls.get(change, 20)))
+            status = attempt(chaos, **arguments)
+            context = f"seed {SEED}, turn {turn}: {kind} at call {chaos.at} after a new {change}"
+            assert status in ((0,) if kind in ("throttle", "lose reply", "kill engine") else (0, 1, 143, -9)), context
+            if status == 0:
+                calls[change] = chaos.calls
+            rows, success, _ = results(destination)
+            assert not success or rows in (expected, before), context
+            struck[kind] += chaos.struck
+
+            assert attempt(Chaos(bench), **arguments) == 0, context
+            assert results(destination) == (expected, True, []), context
+        zygote.stdin.close()
+    print(struck)

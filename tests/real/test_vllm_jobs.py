@@ -1,0 +1,137 @@
+"""Each kind of job on real vLLM. The chat model is loaded once."""
+
+import json
+import math
+import struct
+import subprocess
+import zlib
+from typing import Literal
+
+import pydantic
+import pytest
+
+from airflow_llm_provider.hooks import EngineHook
+from tests.support.real import CHAT_MODEL, VENVS, real_vllm
+
+QUESTION = "What is the capital of ${country}?"
+
+
+@pytest.fixture(scope="class")
+def server(tmp_path_factory):
+    adapter = tmp_path_factory.mktemp("lora") / "noise"
+    subprocess.run([VENVS / "vllm/bin/python", "-m", "tests.support.make_adapter", adapter], check=True)
+    tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with EngineHook(real_vllm(max_model_len=256, adapters={"noise": str(adapter)}, args=tools)).serve() as server:
+        yield server
+
+
+@pytest.fixture
+def run(server, bench):
+    def run_twice(sampling=(), **arguments):
+        job = {"source": bench.source, "destination": bench.destination, **arguments}
+        if arguments.get("mode") != "loglikelihood":
+            job["sampling"] = {"max_tokens": 12, **dict(sampling)}
+        server.run(**job)
+        assert server.run(**job)["new_rows"] == 0
+        return bench.rows
+
+    return run_twice
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    coastal: bool
+
+
+class TestChatModel:
+    def test_chat_answers_stand_beside_their_rows_and_a_long_row_is_typed(self, run, bench):
+        bench.write({"country": ["France", "word " * 400, "Italy"]})
+        france, long, italy = run(prompt=QUESTION, system="Be brief.")
+        assert "Paris" in france["llm_response"]
+        assert "Rome" in italy["llm_response"]
+        assert long["llm_error"]["kind"] == "too_long"
+        assert france["llm_prompt_tokens"] > 10
+        assert len(bench.manifest["revision"]) == 40
+        assert bench.manifest["engine_version"].startswith("0.32")
+
+    def test_completions_stop_and_give_log_probabilities(self, run, bench):
+        bench.write(["1, 2, 3, 4,"])
+        (row,) = run({"stop": "7", "top_logprobs": 2}, mode="completion")
+        assert (row["llm_response"].strip(), row["llm_finish_reason"]) == ("5, 6,", "stop")
+        assert all(token["logprob"] <= 0 and len(token["top"]) == 2 for token in row["llm_logprobs"])
+
+    def test_a_schema_gives_a_typed_column_and_a_cut_off_answer_is_invalid(self, run, bench):
+        bench.write({"country": ["France", "Italy"], "settings": [{"max_tokens": 60}, {"max_tokens": 2}]})
+        whole, cut = run(prompt=QUESTION, response_schema=Capital, sampling_column="settings")
+        assert whole["llm_parsed"] == Capital.model_validate_json(whole["llm_response"]).model_dump()
+        assert cut["llm_error"]["kind"] == "invalid_output"
+        assert cut["llm_response"].lstrip().startswith("{")
+
+    def test_samples_differ(self, run, bench):
+        bench.write(["Make up a name."])
+        rows = run({"temperature": 1.5, "seed": 1, "logprobs": True}, samples=4)
+        assert len({row["llm_response"] for row in rows}) > 2
+        assert all(len(row["llm_logprobs"]) == row["llm_completion_tokens"] for row in rows)
+
+    def test_a_row_can_choose_an_adapter(self, run, bench):
+        bench.write({"country": ["France"] * 2, "settings": [None, {"adapter": "noise"}]})
+        plain, adapted = run(prompt=QUESTION, sampling_column="settings")
+        assert "Paris" in plain["llm_response"]
+        assert adapted["llm_response"] not in (None, plain["llm_response"])
+
+    def test_tool_calls_have_a_column(self, run, bench):
+        bench.write(["What is the weather in Paris?"])
+        tool = {"type": "function", "function": {"name": "weather", "parameters": Capital.model_json_schema()}}
+        choice = {"type": "function", "function": {"name": "weather"}}
+        (row,) = run({"tools": [tool], "tool_choice": choice, "max_tokens": 60})
+        assert row["llm_tool_calls"][0]["name"] == "weather"
+        Capital.model_validate_json(row["llm_tool_calls"][0]["arguments"])
+
+    def test_a_long_document_is_cut_to_the_context(self, run, bench):
+        bench.write({"doc": ["Short.", "A line of text. " * 20_000]})
+        short, long = run(prompt="${doc}\nWhat is the capital of France?", truncate_column="doc")
+        assert (short["llm_input_truncated"], long["llm_input_truncated"]) == (False, True)
+        assert 256 - 12 - 2 <= long["llm_prompt_tokens"] <= 256 - 12
+
+    def test_log_likelihoods_pick_the_true_choice(self, run, bench):
+        bench.write({"prompt": ["The capital of France is"], "choices": [["Rome", "Paris", "a purple banana"]]})
+        (row,) = run(mode="loglikelihood", choices_column="choices")
+        assert (row["llm_response"], row["llm_completion_tokens"]) == ("Paris", 5)
+
+    def test_a_batch_file_runs_as_it_is(self, run, bench):
+        body = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": "What is the capital of Italy?"}]}
+        bench.source.mkdir()
+        line = {"custom_id": "one", "method": "POST", "url": "/v1/chat/completions", "body": body}
+        (bench.source / "batch.jsonl").write_text(json.dumps(line))
+        (row,) = run()
+        assert row["custom_id"] == "one"
+        assert "Rome" in row["llm_response"]
+
+
+def test_embeddings_put_like_texts_together(bench):
+    bench.write(["A cat sleeps.", "A kitten naps.", "Interest rates rose.", "word " * 2000])
+    engine = real_vllm("sentence-transformers/all-MiniLM-L6-v2", max_model_len=256)
+    bench.run(engine=engine, mode="embedding", truncate_column="prompt")
+    cat, kitten, rates, long = (row["llm_embedding"] for row in bench.rows)
+    assert len(cat) == len(long) == 384
+    assert math.dist(cat, kitten) < 0.8 * math.dist(cat, rates)
+
+
+def square(colour):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, pixels = struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0), zlib.compress((b"\0" + colour * 64) * 64)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+def test_a_vision_model_sees_images_from_bytes_and_from_a_file(bench):
+    (bench.folder / "blue.png").write_bytes(square(b"\0\0\xff"))
+    images = [{"bytes": square(b"\xff\0\0"), "path": None}, {"bytes": None, "path": str(bench.folder / "blue.png")}]
+    bench.write({"image": images})
+    small = ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}', "--skip-mm-profiling"]
+    engine = real_vllm("HuggingFaceTB/SmolVLM-256M-Instruct", args=small)
+    bench.run(engine=engine, prompt="What colour is this?", image_columns="image", sampling={"max_tokens": 12})
+    red, blue = (row["llm_response"].lower() for row in bench.rows)
+    assert "red" in red
+    assert "blue" in blue

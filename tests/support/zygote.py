@@ -1,0 +1,41 @@
+"""Runs each job that it reads from standard input in a fork of itself, which spares the imports.
+
+It prints the fork's process id, and then its exit status.
+"""
+
+import json
+import os
+import sys
+import traceback
+
+import boto3
+import pandas  # noqa: F401  pyarrow imports it on first use.
+
+from airflow_llm_provider.errors import ProviderError
+from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.pipeline.working import worker
+from airflow_llm_provider.run import run
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from airflow_llm_provider.types import Login
+from airflow_llm_provider.wire import client_class
+
+worker.JOURNAL_SECONDS = 0.05  # A run lasts less than a second.
+boto3.session.Session()
+
+for line in sys.stdin:
+    order = json.loads(line)
+    jobs = parse_jobs(order["job"])
+    client_class(jobs[0].engine)
+    if pid := os.fork():
+        print(pid, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+        continue
+    try:
+        run_until_stopped(run(jobs, {"s3": Login(**order["login"])}), Stop())
+    except ProviderError as error:
+        print(error, file=sys.stderr)
+        os._exit(error.exit_status)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(99)
+    os._exit(0)
