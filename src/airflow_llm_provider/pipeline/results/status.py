@@ -36,7 +36,7 @@ def describe_status(destination: Destination) -> str:
         state,
         f"Model: {plan.fingerprint['engine'].get('model')}" + (f" at {plan.weights}" if plan.weights else ""),
         f"Rows: {counts.rows + len(journalled):,} of {plan.rows:,} done, {len(journalled):,} of them in the journal",
-        f"Parts: {len(right):,} of {len(plan.parts):,}, with {counts.failed:,} failed rows and {counts.cut_off:,} cut off",
+        f"Parts: {len(right):,} of {len(plan.parts):,}, with {counts.failed:,} failed rows, {counts.cut_off:,} cut off",
         counts.explain_errors(),
     ]
     return "\n".join(filter(None, lines))

@@ -1,0 +1,41 @@
+"""python -m benchmarks [NAME ...] [--gsm8k FILE] [--plot FILE]: us beside the peers, on an otherwise idle machine."""
+
+import argparse
+import json
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import real_vllm, simulated
+from benchmarks.plot import plot
+
+SIMULATED = {
+    work.__name__: work
+    for work in (simulated.busy, simulated.cache, simulated.cpu, simulated.memory, simulated.workers)
+}
+REAL = {work.__name__: work for work in (real_vllm.gsm8k, real_vllm.documents)}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", help=f"any of: {', '.join([*SIMULATED, *REAL])}; by default all")
+parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, which the runs on real vLLM need")
+parser.add_argument("--plot", type=Path, help="where to write the chart of busy, cache and cpu")
+arguments = parser.parse_args()
+names = arguments.names or [*SIMULATED, *REAL]
+if unknown := set(names) - {*SIMULATED, *REAL}:
+    parser.error(f"there is no benchmark {unknown.pop()}")
+if REAL.keys() & names and not arguments.gsm8k:
+    parser.error("the runs on real vLLM need --gsm8k")
+
+figures = defaultdict(dict)
+for name in names:
+    with tempfile.TemporaryDirectory() as folder:
+        if name in REAL:
+            questions = [json.loads(line)["question"] for line in arguments.gsm8k.read_text().splitlines()]
+            results = REAL[name](Path(folder), questions)
+        else:
+            results = SIMULATED[name](Path(folder))
+        for measured, driver, value in results:
+            figures[measured][driver] = value
+            print(f"{'real' if name in REAL else 'simulated':<10}{measured:<44}{driver:<22}{value:9.3f}", flush=True)
+if arguments.plot:
+    arguments.plot.write_text(plot(figures))

@@ -1,0 +1,98 @@
+"""Runs one driver, in a process and a venv of its own, against one simulated engine."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+HERE = Path(__file__).parent
+VENVS = HERE.parent / ".venvs"
+OURS, FLOOR = "airflow-llm-provider", "bare aiohttp loop"
+#: Each peer's script, and what its venv holds. The floor shares ours.
+PEERS = {
+    FLOOR: ("aiohttp_loop", ()),
+    "Daft": ("with_daft", ("daft[openai]==0.7.26",)),
+    "datatrove": ("with_datatrove", ("datatrove[io]==0.10.1", "aiofiles", "aiosqlite", "httpx")),
+    "OpenAI SDK loop": ("openai_loop", ("openai==3.76.1", "pyarrow")),
+}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DAFT_ANALYTICS_ENABLED": "0",
+    "SCARF_NO_ANALYTICS": "true",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def python_for(peer):
+    script, packages = PEERS[peer]
+    if not packages:
+        return sys.executable
+    venv, uv = VENVS / f"peer-{script}", VENVS / "uv/bin/uv"
+    if not (venv / ".ready").exists():
+        subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, venv], check=True)
+        subprocess.run([uv, "pip", "install", "-q", "--compile-bytecode", "-p", venv, *packages], check=True)
+        (venv / ".ready").touch()
+    return venv / "bin/python"
+
+
+@contextlib.contextmanager
+def simulated(**options):
+    """Yields its URL."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    with subprocess.Popen([sys.executable, HERE / "simulated_engine.py", *flags], stdout=subprocess.PIPE) as engine:
+        try:
+            yield f"http://127.0.0.1:{int(engine.stdout.readline())}"
+        finally:
+            engine.kill()
+
+
+def stats(url):
+    with urllib.request.urlopen(f"{url}/stats") as reply:
+        return json.load(reply)
+
+
+def job_for(url, source, destination):
+    engine = {"kind": "vllm", "model": "simulated", "runtime": {"kind": "remote", "url": url}}
+    return {"engine": engine, "source": str(source), "destination": str(destination)}
+
+
+def our_command(job, folder):
+    (path := Path(folder) / "job.json").write_text(json.dumps(job))
+    return [Path(sys.executable).with_name("airflow-llm"), "run", path]
+
+
+def measure(command, env=()):
+    """A process's wall time, CPU time and peak memory."""
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.monotonic()
+        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **NO_TELEMETRY, **dict(env)})
+        peak = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            # ru_maxrss would start from this process's own peak.
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = int(found[1]) if found else peak
+            time.sleep(0.05)
+        _, status, usage = ended
+        process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        assert not status, log.read()[-3000:]
+    return {"wall": time.monotonic() - started, "cpu": usage.ru_utime + usage.ru_stime, "mib": peak / 1024}
+
+
+def drive(driver, source, rows, **engine):
+    """The two loops have no default, so they are told the best concurrency: a quarter above the slots."""
+    with simulated(**engine) as url, tempfile.TemporaryDirectory() as folder:
+        if driver == OURS:
+            command = our_command(job_for(url, source, f"{folder}/out"), folder)
+        else:
+            script = HERE / "drivers" / f"{PEERS[driver][0]}.py"
+            command = [python_for(driver), script, url, source, folder, str(engine["slots"] * 5 // 4)]
+        found = measure(command) | stats(url)
+    assert found["rows"] == rows, f"{driver} had {found['rows']} of {rows} rows answered."
+    return found | {"busy": found["last"] - found["first"]}

@@ -1,0 +1,33 @@
+"""Bar charts of the figures, as one SVG file."""
+
+from benchmarks.harness import OURS
+
+PANELS = {
+    "ideal time / time taken, 512 slots": "Ideal time / time taken, 512 slots (more is better)",
+    "seconds for the documents": "Seconds for 4,000 questions on 200 documents (less is better)",
+    "ms of CPU for one more row": "Milliseconds of client CPU for one more row (less is better)",
+}
+
+
+def plot(figures):
+    shapes, y = [], 24
+    for measured, title in PANELS.items():
+        shapes.append(f'<text x="12" y="{y}" font-weight="bold">Simulated: {title}</text>')
+        values = figures[measured]
+        for driver, value in values.items():
+            y += 22
+            width, colour = 400 * value / max(values.values()), "#2f7ed8" if driver == OURS else "#b0b7c0"
+            shapes.append(
+                f'<text x="160" y="{y}" text-anchor="end">{driver}</text>'
+                f'<rect x="170" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>'
+                f'<text x="{176 + width:.1f}" y="{y}">{value:.3g}</text>'
+            )
+        y += 38
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y - 20}" font-family="sans-serif" font-size="13">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )

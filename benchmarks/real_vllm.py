@@ -1,0 +1,44 @@
+"""Real vLLM on a CPU, beside `vllm run-batch` with the same flags. Whole commands are timed, start-up included."""
+
+import json
+import random
+
+from airflow_llm_provider.job.engine import describe
+from benchmarks.harness import OURS, VENVS, measure, our_command
+from tests.support.real import CHAT_MODEL, VLLM_ENV, real_vllm
+
+
+def gsm8k(folder, questions):
+    yield from race(folder / "gsm8k", "seconds for 128 GSM8K questions", questions[:128], max_tokens=48)
+
+
+def documents(folder, questions):
+    """A document is eight questions' text, about 500 tokens. The cache holds about half of the 80."""
+    texts = [" ".join(questions[start : start + 8]) for start in range(0, 640, 8)]
+    asks = ("Who is named first?", "What is the first number?", "Who is named last?", "What is the last number?")
+    prompts = [f"{text}\n\n{ask}" for text in texts for ask in asks]
+    random.Random(0).shuffle(prompts)
+    yield from race(folder / "documents", "seconds for 320 questions on 80 documents", prompts, max_tokens=4)
+
+
+def race(folder, measured, prompts, max_tokens):
+    folder.mkdir()
+    batch, replies = folder / "batch.jsonl", folder / "replies.jsonl"
+    with batch.open("w") as file:
+        for number, prompt in enumerate(prompts):
+            body = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": prompt}]}
+            body |= {"temperature": 0, "max_tokens": max_tokens}
+            line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions", "body": body}
+            print(json.dumps(line), file=file)
+
+    engine = describe(real_vllm())
+    engine["runtime"] |= {"venv": str(VENVS / "vllm"), "env": VLLM_ENV}
+    job = {"engine": engine, "source": str(batch), "destination": str(folder / "out"), "max_error_rate": 0}
+    yield measured, OURS, measure(our_command(job, folder))["wall"]
+
+    flags = ["--model", CHAT_MODEL, "--dtype", "float32", "--max-model-len", "1024", "--enforce-eager"]
+    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    found = measure([VENVS / "vllm/bin/vllm", "run-batch", "-i", batch, "-o", replies, *flags], VLLM_ENV | loopback)
+    statuses = [json.loads(line)["response"]["status_code"] for line in replies.read_text().splitlines()]
+    assert statuses == [200] * len(prompts)
+    yield measured, "vllm run-batch", found["wall"]

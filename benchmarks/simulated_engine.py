@@ -1,0 +1,130 @@
+"""Stands in for a fast GPU: slots, a time for each token, and an LRU prefix cache in front of one prefill queue.
+
+A prompt ends in ``[N]``, the tokens of its answer. A word is a token. ``GET /stats`` says how the rows were fed. It
+speaks just enough HTTP by hand that two cores can hold it and a driver without the engine being what is measured.
+"""
+
+import argparse
+import asyncio
+import heapq
+import re
+import resource
+import time
+from collections import OrderedDict, deque
+
+import msgspec
+import uvloop
+
+BLOCK = 16
+LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+
+
+class Engine:
+    def __init__(self, options):
+        self.options = options
+        self.waiting, self.cache = deque(), OrderedDict()
+        self.running = self.rows = self.made = self.prompt_tokens = self.cached_tokens = 0
+        self.first = self.last = self.prefill_free = 0.0
+        self.ideal_slots = [0.0] * options.slots
+
+    def submit(self, body, reply):
+        content = msgspec.json.decode(body)["messages"][-1]["content"]
+        prompt = content if isinstance(content, str) else content[0]["text"]
+        if not prompt.endswith("]"):  # A readiness probe.
+            return reply(completion(1, 1, 0))
+        tokens = int(prompt[prompt.rindex("[") + 1 : -1])
+        self.first = self.first or time.monotonic()
+        heapq.heapreplace(self.ideal_slots, self.ideal_slots[0] + tokens * self.options.token_seconds)
+        self.waiting.append((prompt, tokens, reply))
+        return self.admit()
+
+    def admit(self):
+        while self.waiting and self.running < self.options.slots:
+            prompt, tokens, reply = self.waiting.popleft()
+            self.running += 1
+            words, cached = self.look_up(prompt)
+            now = time.monotonic()
+            self.prefill_free = max(now, self.prefill_free) + (words - cached) * self.options.prefill_seconds
+            delay = self.prefill_free - now + tokens * self.options.token_seconds
+            asyncio.get_running_loop().call_later(delay, self.finish, reply, words, tokens, cached)
+
+    def look_up(self, prompt):
+        if not self.options.cache_tokens:
+            return prompt.count(" ") + 1, 0
+        words, chain, cached = prompt.split(), 0, 0
+        for start in range(0, len(words) - BLOCK + 1, BLOCK):
+            chain = hash((chain, *words[start : start + BLOCK]))
+            cached += BLOCK * (chain in self.cache and cached == start)
+            self.cache[chain] = None
+            self.cache.move_to_end(chain)
+        while len(self.cache) * BLOCK > self.options.cache_tokens:
+            self.cache.popitem(last=False)
+        return len(words), cached
+
+    def finish(self, reply, words, tokens, cached):
+        self.running, self.rows, self.made = self.running - 1, self.rows + 1, self.made + tokens
+        self.prompt_tokens, self.cached_tokens = self.prompt_tokens + words, self.cached_tokens + cached
+        self.last = time.monotonic()
+        self.admit()
+        reply(completion(words, tokens, cached))
+
+    def page(self, path):
+        if path == b"/metrics":
+            gauges = {"num_requests_running": self.running, "num_requests_waiting": len(self.waiting)}
+            gauges["generation_tokens_total"] = self.made
+            return "".join(f"vllm:{name} {value}\n" for name, value in gauges.items()).encode()
+        if path == b"/stats":
+            hits = self.cached_tokens / max(1, self.prompt_tokens)
+            ideal = max(self.ideal_slots)
+            return msgspec.json.encode(dict(rows=self.rows, first=self.first, last=self.last, ideal=ideal, hits=hits))
+        return b'{"object": "list", "data": [{"id": "simulated", "object": "model"}], "version": "simulated"}'
+
+
+def completion(words, tokens, cached):
+    usage = {"prompt_tokens": words, "completion_tokens": tokens, "total_tokens": words + tokens}
+    choice = {"index": 0, "message": {"role": "assistant", "content": "word " * tokens}, "finish_reason": "stop"}
+    reply = {"id": "1", "object": "chat.completion", "created": 0, "model": "simulated", "choices": [choice]}
+    return msgspec.json.encode(reply | {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}})
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, engine):
+        self.engine, self.buffer = engine, b""
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self.buffer += data
+        head, complete, body = self.buffer.partition(b"\r\n\r\n")
+        if not complete or ((length := LENGTH.search(head)) and len(body) < int(length[1])):
+            return
+        self.buffer, self.last_reply = b"", b"connection: close" in head.lower()
+        if head.startswith(b"POST"):
+            self.engine.submit(body, self.reply)
+        else:
+            self.reply(self.engine.page(head.split()[1]))
+
+    def reply(self, body):
+        if not self.transport.is_closing():
+            head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(body)
+            self.transport.write(head + body)
+            if self.last_reply:
+                self.transport.close()
+
+
+async def serve(options):
+    engine = Engine(options)
+    server = await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", 0, backlog=8192)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await asyncio.sleep(3600)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--slots", type=int, default=256)
+    parser.add_argument("--token-seconds", type=float, default=0)
+    parser.add_argument("--prefill-seconds", type=float, default=0)
+    parser.add_argument("--cache-tokens", type=int, default=0)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(serve(parser.parse_args()))
