@@ -25,7 +25,7 @@ def plot(figures):
         y += 38
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y - 20}" font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{y - 20}" style="font: 13px sans-serif">',
             '<rect width="100%" height="100%" fill="white"/>',
             *shapes,
             "</svg>\n",

@@ -76,7 +76,8 @@ class Engine:
         if path == b"/stats":
             hits = self.cached_tokens / max(1, self.prompt_tokens)
             ideal = max(self.ideal_slots)
-            return msgspec.json.encode(dict(rows=self.rows, first=self.first, last=self.last, ideal=ideal, hits=hits))
+            seen = {"rows": self.rows, "first": self.first, "last": self.last}
+            return msgspec.json.encode(seen | {"ideal": ideal, "hits": hits})
         return b'{"object": "list", "data": [{"id": "simulated", "object": "model"}], "version": "simulated"}'
 
 

@@ -16,7 +16,7 @@ from airflow_llm_provider.pipeline.prompts.stamp import prompt_stamp
 from airflow_llm_provider.pipeline.reading import Rendered, read_tables, render_part
 from airflow_llm_provider.pipeline.results.columns import Columns
 from airflow_llm_provider.pipeline.results.counts import Counts, total
-from airflow_llm_provider.pipeline.results.destination import Footer, is_final
+from airflow_llm_provider.pipeline.results.destination import SUCCESS, Footer, is_final
 from airflow_llm_provider.pipeline.results.journal import Page, read_segments
 from airflow_llm_provider.pipeline.results.plan import Part, Plan
 from airflow_llm_provider.pipeline.working.open_part import OpenPart
@@ -44,7 +44,7 @@ class Share:
         looked_after = {name for name in files if name in mine or (index == 0 and name not in plan.parts)}
         footers = destination.footers({name: files[name] for name in looked_after})
         self._right = {name for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
-        self.stale = [name for name in footers if name not in self._right]
+        self._stale = [name for name in footers if name not in self._right]
         final = {name: footer for name, footer in footers.items() if footer and is_final(plan, name, footer)}
         self.pending = [part for name, part in mine.items() if name not in final]
         self.finished = total(footer.counts for footer in final.values())
@@ -68,6 +68,11 @@ class Share:
                 read = render_part(self._plan, self.renderer, part, table)
                 yield OpenPart(self._plan, read, self._earlier(part.name)), read
             ahead += itertools.islice(begun, 1)
+
+    def clear(self) -> None:
+        """Remove the parts that this plan replaces, and a ``_SUCCESS`` that the run before it wrote at the last."""
+        self._context.destination.delete([SUCCESS])
+        self._context.destination.delete(self._stale)
 
     def write(self, opened: OpenPart) -> None:
         part, samples = opened.part, self._context.job.samples

@@ -50,7 +50,7 @@ class Worker:
         self._held = 0.0
         self._released, self._answered = asyncio.Event(), asyncio.Event()
         self._clearing = asyncio.Lock()
-        self._warned = False
+        self._cleared = self._warned = False
 
     async def run(self) -> Effort:
         uploads = [self._commit() for _ in range(_UPLOADS)]
@@ -159,9 +159,9 @@ class Worker:
     async def _write(self, opened: OpenPart) -> None:
         # Replaced results go only now, so that a job that can't even start costs none of them.
         async with self._clearing:
-            if self._share.stale:
-                await off_loop(self._destination.delete, self._share.stale)
-                self._share.stale = []
+            if not self._cleared:
+                await off_loop(self._share.clear)
+                self._cleared = True
         await off_loop(self._share.write, opened)
         self._journal.written(opened.part.name)
         self._held -= opened.weight
