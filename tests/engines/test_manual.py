@@ -21,7 +21,7 @@ def test_every_engine_has_a_row_in_the_table_and_in_the_contract_test():
 
 @pytest.mark.parametrize("kind", ENGINES)
 def test_the_table_says_what_the_code_does(kind):
-    engine, (*cells, evidence) = ENGINES[kind](model="m"), ROWS[kind]
+    engine, (*cells, evidence) = ENGINES[kind], ROWS[kind]
     runs_on, modes, features, sampling, exposed = (set(re.findall(r"\w+", cell)) for cell in cells)
     assert runs_on == (engine.accelerators or {"remote"})
     assert (modes, features) == (engine.modes, engine.features)

@@ -21,7 +21,7 @@ def line(launch):
     return f" {' '.join([*launch.program, *launch.args])} "
 
 
-@pytest.mark.parametrize("engine", [engine for engine in ENGINES.values() if engine(model="m").accelerators])
+@pytest.mark.parametrize("engine", [engine for engine in ENGINES.values() if engine.accelerators])
 def test_no_key_is_on_a_command_line_and_args_come_last(engine):
     launch = engine(model="m", args=["extra=1"]).launch(site())
     assert "the-key" not in line(launch)

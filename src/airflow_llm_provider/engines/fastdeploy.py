@@ -13,7 +13,6 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.runtimes import Docker
 from airflow_llm_provider.types import Accelerator, Launch, Mode, Site
 
-_MAKERS_REPOSITORY = "/opt/output/Serving/llm_model"
 _ONLY_IN = {
     1: frozenset({"max_dec_len", "block_bs", "max_cached_tasks", "dtype", "cache_int8", "model_repository"}),
     2: frozenset({"quantization", "revision"}),
@@ -71,6 +70,7 @@ class FastDeploy(Engine):
             "top_p",
         }
     )
+    accelerators = frozenset({"gpu"})
     images: ClassVar[Mapping[Accelerator, str]] = {
         "gpu": "registry.baidubce.com/paddlepaddle/fastdeploy:llm-serving-cuda123-cudnn9-v1.2"
     }
@@ -97,14 +97,8 @@ class FastDeploy(Engine):
     max_cached_tasks: int = 128
     dtype: str = field(default="bfloat16", metadata=CHANGES_ANSWERS)
     cache_int8: bool = field(default=False, metadata=CHANGES_ANSWERS)
-    model_repository: str = _MAKERS_REPOSITORY
+    model_repository: str = "/opt/output/Serving/llm_model"
     quantization: str | None = field(default=None, metadata=CHANGES_ANSWERS)
-
-    @property
-    def accelerators(self) -> frozenset[Accelerator]:  # type: ignore[override]
-        """Its makers' code needs a GPU. A command or a model repository of one's own may not."""
-        own = getattr(self.runtime, "command", None) or self.model_repository != _MAKERS_REPOSITORY
-        return frozenset({"gpu", "cpu"} if own else {"gpu"})
 
     def launch(self, site: Site) -> Launch:
         return self._triton(site) if self.version == 1 else self._api_server(site)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +10,7 @@ from typing import ClassVar, Literal
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes import Remote
-from airflow_llm_provider.types import Accelerator, Launch, Mode, Site
+from airflow_llm_provider.types import Launch, Mode, Site
 
 _MOST_RANKS = 16
 
@@ -30,6 +28,7 @@ class MII(Engine):
     kind = "mii"
     protocol = "mii"
     sampling = frozenset({"chat_template_kwargs", "extra_body", "max_tokens", "stop", "temperature", "top_k", "top_p"})
+    accelerators = frozenset({"gpu"})
     install_hint = "pip install deepspeed-mii requests"
     # Each rank takes the next port after the balancer's. Then come torch's and ZeroMQ's.
     spare_ports = _MOST_RANKS + 2
@@ -47,16 +46,6 @@ class MII(Engine):
     quantization: Literal["fp6"] | None = field(default=None, metadata=CHANGES_ANSWERS)
     max_ragged_batch_size: int | None = None
     max_ragged_sequence_count: int | None = None
-
-    @property
-    def accelerators(self) -> frozenset[Accelerator]:  # type: ignore[override]
-        """Its kernels need a GPU. Whoever brings a command, or asks DeepSpeed for the CPU, may know better."""
-        runtime = self.runtime
-        if not isinstance(runtime, Remote) and (
-            runtime.command or {**os.environ, **runtime.env}.get("DS_ACCELERATOR") == "cpu"
-        ):
-            return frozenset({"gpu", "cpu"})
-        return frozenset({"gpu"})
 
     def launch(self, site: Site) -> Launch:
         # MII wants no more requests than tokens in a pass, and its own default is 512 requests.

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from airflow_llm_provider.engines import Engine, FastDeploy
-from airflow_llm_provider.runtimes import Process
+from airflow_llm_provider.runtimes import Remote
 from airflow_llm_provider.types import Answer, Endpoint, Load, Request
 from airflow_llm_provider.wire.gauged import Gauges
 from airflow_llm_provider.wire.openai import OpenAIClient
@@ -27,7 +27,7 @@ class MetricsPage:
 
     def __init__(self, engine: FastDeploy, endpoint: Endpoint) -> None:
         self._url = engine.metrics_url
-        if self._url is None and isinstance(engine.runtime, Process):
+        if self._url is None and not isinstance(engine.runtime, Remote):
             address = urlsplit(endpoint.url)
             self._url = f"http://{address.hostname}:{(address.port or 0) + 1}/metrics"
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10), raise_for_status=True)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import re
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
 from airflow_llm_provider.engines import MII
 from airflow_llm_provider.errors import RowFailed
-from airflow_llm_provider.runtimes import Process
+from airflow_llm_provider.runtimes import Remote
 from airflow_llm_provider.types import About, Answer, ErrorKind, Request
 from airflow_llm_provider.wire.rpc import RpcClient
 from airflow_llm_provider.wire.supplied import cut_at_stop, prompt_text, with_tokenizer
@@ -22,7 +23,7 @@ class MIIClient(RpcClient):
     engine: MII
 
     async def says_ready(self) -> bool:
-        if isinstance(self.engine.runtime, Process) and not await self._first_rank_listens():
+        if not isinstance(self.engine.runtime, Remote) and not await self._first_rank_listens():
             return False
         # There is no health call. One without prompts passes the balancer and the replica, and makes no work.
         await self.call("GeneratorReply")
@@ -73,8 +74,11 @@ class MIIClient(RpcClient):
         """Asked while the model loads, the balancer would back off from its replica for up to two minutes."""
         address = urlsplit(self.endpoint.url)
         try:
-            _, writer = await asyncio.open_connection(address.hostname, (address.port or 0) + 1)
+            reader, writer = await asyncio.open_connection(address.hostname, (address.port or 0) + 1)
+            # Docker's proxy accepts any connection, and hangs up if nothing is behind it.
+            with closing(writer):
+                return bool(await asyncio.wait_for(reader.read(1), 0.5))
+        except TimeoutError:
+            return True
         except OSError:
             return False
-        writer.close()
-        return True
