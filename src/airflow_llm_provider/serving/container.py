@@ -25,6 +25,14 @@ def run() -> int:
     # The daemon would finish creating it without us, perhaps after the guardian has looked for it.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     container = client.containers.create(**json.loads(os.environ["LLM_CONTAINER"]))
+
+    def stop(signum: int, _: object) -> None:
+        """This frees the devices sooner than the guardian's ``remove``, which has yet to start."""
+        with contextlib.suppress(OSError):
+            container.remove(force=True, v=True)
+        sys.exit(128 + signum)
+
+    signal.signal(signal.SIGTERM, stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     # Both before the start, since one that ends at once removes itself with its output and its status.
     ends = client.events(decode=True, filters={"container": container.id, "event": "die"})

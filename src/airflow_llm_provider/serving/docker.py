@@ -62,9 +62,9 @@ class DockerLauncher:
     def prepare(self, model: str) -> None:
         for path in filter(os.path.isabs, (model, self._engine.tokenizer or "")):
             self._mounts.add_model(Path(path))
-        self._env = self._hub() | self._compiled()
         with contextlib.closing(images.connect()) as client:
             self._image = images.get_image(client, self._name, self._login).attrs
+        self._env = self._hub() | self._compiled()
 
     def numbers(self, lease: Lease) -> tuple[int, ...]:
         return tuple(range(len(lease.devices))) if lease.accelerator == "gpu" else lease.numbers
@@ -111,12 +111,14 @@ class DockerLauncher:
         return True
 
     def _hub(self) -> dict[str, str | None]:
-        """The worker's settings, token and cache for the Hub, unless the runtime names a cache of its own."""
+        """The worker's settings, token and cache for the Hub, unless the runtime names or mounts a cache of its own."""
         env: dict[str, str | None] = {
             name: value for name, value in os.environ.items() if name.startswith("HF_") and name not in _HUB_FOLDERS
         }
         env["HF_TOKEN"] = huggingface_hub.get_token()
-        if not _HUB_FOLDERS & self._runtime.env.keys():
+        built_in = dict(variable.partition("=")[::2] for variable in self._image["Config"].get("Env") or ())
+        usual = [built_in[name] for name in _HUB_FOLDERS & built_in.keys()] or ["/root/.cache/huggingface/hub"]
+        if not (_HUB_FOLDERS & self._runtime.env.keys() or any(map(self._mounts.in_volumes, map(Path, usual)))):
             folder = Path(huggingface_hub.constants.HF_HUB_CACHE).absolute()
             self._mounts.add_cache(folder, "airflow-llm-hub")
             env |= dict.fromkeys(_HUB_FOLDERS - {"HF_HOME"}, str(folder))

@@ -7,22 +7,22 @@ import shlex
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.runtimes import Docker, Remote
 from airflow_llm_provider.serving.ports import HOST
-from airflow_llm_provider.types import Launch, Site
+from airflow_llm_provider.types import Site
 
 
 def describe_launch(engine: Engine) -> str:
     runtime = engine.runtime
     if isinstance(runtime, Remote):
         return f"{engine.kind}, running already at {runtime.url or f'the Connection {runtime.conn_id}'}"
-    launch = sample_launch(engine)
+    launch = engine.launch(sample_site(engine))
     words = [word if "\n" not in word else "..." for word in (*(runtime.command or launch.program), *launch.args)]
     where = f"in the image {runtime.image or 'of its makers'}" if isinstance(runtime, Docker) else "as a process"
     return f"{shlex.join(words)}\n  {where}. The port and the devices are chosen at the start."
 
 
-def sample_launch(engine: Engine) -> Launch:
+def sample_site(engine: Engine) -> Site:
     devices = 1 if engine.tensor_parallel == "auto" else engine.tensor_parallel
-    site = Site(
+    return Site(
         model=str(engine.model),
         revision=engine.revision,
         host=HOST,
@@ -34,4 +34,3 @@ def sample_launch(engine: Engine) -> Launch:
         tensor_parallel=devices,
         scratch="SCRATCH",
     )
-    return engine.launch(site)

@@ -37,6 +37,10 @@ class Mounts:
     def options(self) -> dict[str, Any]:
         return {"volumes": self._volumes, "mounts": list(self._ours.values())}
 
+    def in_volumes(self, path: Path) -> bool:
+        """Whether this path in the container is on one of the runtime's own volumes."""
+        return any(map(path.is_relative_to, self._theirs))
+
     def add_cache(self, folder: Path, volume: str, target: Path | None = None) -> None:
         """A folder to write to. Where the host can't see it, the named volume takes its place."""
         try:
@@ -49,7 +53,7 @@ class Mounts:
 
     def add_model(self, path: Path) -> None:
         """A file or folder to read. One that the worker lacks may be in the image."""
-        if not path.exists() or self._is_theirs(path):
+        if not path.exists() or self.in_volumes(path):
             return
         # In a snapshot from the Hub, each file is a link to another folder.
         links = [file for file in path.rglob("*") if file.is_symlink() and file.exists()]
@@ -63,11 +67,8 @@ class Mounts:
             self._add(each, Type="bind", Source=source, ReadOnly=True)
 
     def _add(self, target: Path, **mount: object) -> None:
-        if not self._is_theirs(target):
+        if not self.in_volumes(target):
             self._ours[target] = {"Target": str(target), **mount}
-
-    def _is_theirs(self, path: Path) -> bool:
-        return any(map(path.is_relative_to, self._theirs))
 
     def _on_host(self, path: Path) -> str | None:
         path = path.resolve()

@@ -15,7 +15,7 @@ from airflow_llm_provider.models.cache import cache_root
 from airflow_llm_provider.runtimes import Process
 from airflow_llm_provider.serving import ports
 from airflow_llm_provider.serving.devices import Lease
-from airflow_llm_provider.serving.dry_run import sample_launch
+from airflow_llm_provider.serving.dry_run import sample_site
 from airflow_llm_provider.serving.guarded import Orders, without_airflow
 from airflow_llm_provider.serving.launcher import xla_cache
 from airflow_llm_provider.types import Accelerator, Launch, Login, Site
@@ -31,7 +31,7 @@ class ProcessLauncher:
         self._engine, self._runtime = engine, engine.runtime
         self._defaults = xla_cache(cache_root() / "compiled") if accelerator == "tpu" else {}
         self.shared_memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
-        self._orders(sample_launch(engine), {})  # Names a missing venv or program now.
+        self._orders(engine.launch(sample_site(engine)), {})  # Names a missing venv or program now.
 
     def prepare(self, model: str) -> None:
         pass
