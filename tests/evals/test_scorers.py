@@ -49,6 +49,7 @@ def score(scorer, response, expected, **columns):
         ("about .5", 0.5),
         ("It ends...5", 5),
         ("25%", 25),
+        ("\uff0d\uff11\uff0e\uff15", -1.5),
         ("1.5e3", 1500),
         ("an area of 12 m^2", 12),
         ("1,00,000 rupees", 100000),
@@ -65,9 +66,9 @@ def test_final_number_reads_expected_answers_as_people_write_them(expected):
     assert score("final_number", "1234", expected) == 1
 
 
-@pytest.mark.parametrize("expected", ["18,5", "1.234,50", "0,125", "1.234.567", "(3)", "seven"])
+@pytest.mark.parametrize("expected", ["18,5", "1\u00a0234,5", "1.234,50", "0,125", "1.234.567", "(3)", "seven"])
 def test_an_expected_number_that_could_be_misread_is_refused(expected):
-    with pytest.raises(InvalidInput, match=rf"row '1' of answers.csv.*{re.escape(expected)}"):
+    with pytest.raises(InvalidInput, match=rf"row '1' of answers.csv.*{re.escape(repr(expected))}"):
         score("final_number", "5", expected)
 
 
@@ -166,6 +167,7 @@ def test_text_is_scored(scorer, response, expected, result):
     [
         ("contains", " ", "no expected answer"),
         ("exact", None, "no expected answer"),
+        ("final_number", "#DIV/0!", "spreadsheet's error"),
         ("regex", "(", "isn't a regular expression"),
         ("choice", "positive", "`labels`"),
         ("json_fields", "Paris", "isn't a JSON object"),

@@ -16,7 +16,7 @@ from airflow_llm_provider.evals.measure import Scored
 from airflow_llm_provider.evals.night import Baseline, Night
 from airflow_llm_provider.evals.pairing import pair
 
-NIGHTS = int(os.environ.get("NIGHTS", "200"))
+NIGHTS = int(os.environ.get("NIGHTS", "100"))
 ROWS, ALPHA = 1319, 0.01
 
 

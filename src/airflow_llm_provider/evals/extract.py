@@ -23,6 +23,7 @@ _ANNOUNCED = re.compile(
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f'\u2019])(?=\d{3}(?!\d))")
+_ASCII_SIGNS = str.maketrans("\u2212\u2013\uff0d\uff0e", "---.")
 _POWER = re.compile(r"(?<=[a-z])\^\{?\d\}?")
 _NUMBER = re.compile(
     # A dash after a word, a number or a bracket is a hyphen, a range or a subtraction.
@@ -61,7 +62,7 @@ def plain(text: str) -> str:
 
 def numbers(text: str) -> list[Fraction]:
     text = _LATEX_THOUSANDS.sub(",", _LATEX_FRACTION.sub(r"\1/\2", text))
-    text = _POWER.sub("", text).replace("\u2212", "-").replace("\u2013", "-")
+    text = _POWER.sub("", text).translate(_ASCII_SIGNS)
     return [
         Fraction(match["digits"].replace(",", "") + (match["exponent"] or ""))
         / int(match["over"] or 1)

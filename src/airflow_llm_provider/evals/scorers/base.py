@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +18,8 @@ from airflow_llm_provider.evals.extract import without_thinking
 from airflow_llm_provider.options import Options
 
 T = TypeVar("T")
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|VALUE|REF|NUM|NULL)!)")
 
 
 class Unusable(ValueError):
@@ -116,6 +119,8 @@ def right_answers(cell: Any, separator: str | None = None) -> list[Any]:
     found = [each for each in (cell if isinstance(cell, list) else [cell]) if as_text(each).strip()]
     if not found:
         raise Unusable("it has no expected answer. Fill it in, or take the row out.")
+    if isinstance(found[0], str) and _SPREADSHEET_ERROR.fullmatch(found[0]):
+        raise Unusable(f"its expected answer is a spreadsheet's error, {found[0]}. Mend the cell.")
     return found
 
 

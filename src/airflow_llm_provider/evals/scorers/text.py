@@ -18,7 +18,7 @@ from airflow_llm_provider.evals.scorers.base import TextScorer, Unusable, litera
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _LETTER = rf"[^\W_{_UNSPACED}]"
-_DECIMAL_COMMA = re.compile(r"\D*(?:\d[\d. ]*,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}),\d+|\d{1,3}(?:\.\d{3}){2,})\D*")
+_DECIMAL_COMMA = re.compile(r"\D*(?:\d[\d.\s']*,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}),\d+|\d{1,3}(?:\.\d{3}){2,})\D*")
 
 
 class Exact(TextScorer):
