@@ -1,6 +1,7 @@
 """A private Airflow: its command line, and a real scheduler with its API server."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -19,6 +20,16 @@ from tests.support.jobs import wait_for
 REPOSITORY = Path(__file__).parents[2]
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 PATIENCE = 400
+PRELOAD = """
+import sys
+
+if {"scheduler", "worker"} & set(sys.argv):
+    import huggingface_hub.hf_api, pyarrow.compute, uvloop
+
+    import airflow_llm_provider.run, airflow_llm_provider.wire.vllm
+
+    pyarrow.array([1])  # The first one imports pandas.
+"""
 
 
 class Airflow:
@@ -44,8 +55,9 @@ class Airflow:
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(self.port),
             "AIRFLOW__API_AUTH__JWT_SECRET": "only-for-tests-" * 5,
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.home.absolute()}/airflow.db?timeout=60",
             "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "False",
-            "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1",
+            "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             **dict(env),
         }
         migrated = self.cli("db", "migrate")
@@ -92,16 +104,26 @@ class Airflow:
         parsed = self.cli("dags", "reserialize")
         assert parsed.returncode == 0, parsed.stdout
         with self.service("scheduler", "--skip-serve-logs"), self.api_server():
+            # The tasks' API is built at its first request, which on a busy machine outlasts a task's patience.
+            urllib.request.urlopen(f"{self.url}/execution/health").close()
             yield self
+
+    def preload(self):
+        """Import once what each task would import anew. Tasks are forked, so that saves each of them seconds."""
+        (self.home / "config").mkdir()
+        (self.home / "config/airflow_local_settings.py").write_text(PRELOAD)
+
+    @functools.cached_property
+    def token(self):
+        with urllib.request.urlopen(f"{self.url}/auth/token") as reply:
+            return json.load(reply)["access_token"]
 
     def api(self, method, path, body=None):
         return json.loads(self.request(method, f"/api/v2{path}", body))
 
     def request(self, method, path, body=None):
-        with urllib.request.urlopen(f"{self.url}/auth/token") as reply:
-            headers = {"Authorization": f"Bearer {json.load(reply)['access_token']}"}
         data = None if body is None else json.dumps(body).encode()
-        headers["Content-Type"] = "application/json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         with urllib.request.urlopen(request) as reply:
             return reply.read()
@@ -130,10 +152,10 @@ class Run:
         """The task's states, once it has ended for good, after at least so many tries."""
 
         def states():
-            time.sleep(1)
             tasks = self.tasks(task_id)
-            ended = all(task["state"] in ENDED and task["try_number"] >= tries for task in tasks)
-            return ended and [task["state"] for task in tasks]
+            if all(task["state"] in ENDED and task["try_number"] >= tries for task in tasks):
+                return [task["state"] for task in tasks]
+            return time.sleep(2)  # The API server shares its cores with the tasks.
 
         return wait_for(states, PATIENCE, f"{self.dag_id}.{task_id} to end")
 

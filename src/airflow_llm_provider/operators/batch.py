@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -29,6 +30,14 @@ RENDERED = (
     *("max_error_rate", "max_attempts", "max_restarts", "stall_timeout", "row_timeout", "overwrite", "preview"),
     *("if_empty", "keep_columns", "column_prefix", "jobs"),
 )
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class _JobsWithFunctions(list[Any]):
+    def serialize(self) -> str:
+        """Airflow 3.1 would store a function's address, and so make a new version of the Dag at every parse."""
+        return _ADDRESS.sub("", repr(self))
 
 
 class BatchInferenceOperator(ProviderOperator):
@@ -108,6 +117,8 @@ class BatchInferenceOperator(ProviderOperator):
         super().__init__(**kwargs)
         for name in (*RENDERED, *VERBATIM):
             setattr(self, name, arguments[name])
+        if isinstance(jobs, list | tuple) and _ADDRESS.search(repr(jobs)):
+            self.jobs = _JobsWithFunctions(jobs)
         self._stop = Stop()
 
     def execute(self, context: Context) -> Any:

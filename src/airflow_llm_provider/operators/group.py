@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.configuration import conf
 from airflow.sdk import TaskGroup, XComArg
 
+from airflow_llm_provider.operators import publishing
 from airflow_llm_provider.operators.base import AirflowSkipException
 from airflow_llm_provider.operators.batch import RENDERED, BatchInferenceOperator
 
@@ -63,8 +64,9 @@ def _ordinary_placement() -> dict[str, Any]:
 class _Step(BatchInferenceOperator):
     operator_extra_links = ()  # type: ignore[assignment]
 
-    def get_openlineage_facets_on_start(self) -> None:
+    def get_openlineage_facets_on_start(self) -> Any:
         """The finish task speaks for the group."""
+        return publishing.lineage([])
 
 
 class PlanOperator(_Step):
