@@ -22,6 +22,7 @@ TRAINING = [
     *("optimizer.pt", "scheduler.pt", "rng_state_0.pth", "trainer_state.json", "training_args.bin", ".git/HEAD"),
     *("global_step9/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "checkpoint-5/model.safetensors"),
 ]
+STORAGES = {}
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +37,13 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "models"
 
 
+def storage_of(store):
+    """One for each endpoint, since an SDK's client is slow to make."""
+    return STORAGES.setdefault(store.port, Storage(store.login))
+
+
 def upload(store, files, url=None):
-    url, storage = url or f"{store.url}/{uuid.uuid4().hex}", Storage(store.login)
+    url, storage = url or f"{store.url}/{uuid.uuid4().hex}", storage_of(store)
     for name, content in files.items():
         storage.write(f"{url}/{name}", content)
     return url
@@ -48,7 +54,9 @@ def digest_of(store, url):
 
 
 def using(store, url, weights=None):
-    return cached(StoredModel(VLLM(model=url, model_conn_id="s3"), {"s3": store.login}), weights)
+    model = StoredModel(VLLM(model=url, model_conn_id="s3"), {"s3": store.login})
+    model.storage = storage_of(store)
+    return cached(model, weights)
 
 
 async def fetch(store, url, weights=None):
