@@ -1,9 +1,9 @@
-"""What SGLang and FastDeploy 2 do differently from other servers with OpenAI's routes."""
+"""What SGLang, FastDeploy 2 and llama.cpp do differently from other servers with OpenAI's routes."""
 
 import pytest
 from aiohttp import web
 
-from airflow_llm_provider.engines import FastDeploy, SGLang
+from airflow_llm_provider.engines import FastDeploy, LlamaCpp, SGLang
 from airflow_llm_provider.errors import Overloaded
 from airflow_llm_provider.runtimes import Remote
 from airflow_llm_provider.types import About, Load
@@ -55,3 +55,17 @@ async def test_a_remote_fastdeploy_has_gauges_only_where_metrics_url_says():
             engine = FastDeploy(model="m", version=2, runtime=Remote(url=url), metrics_url=metrics_url)
             async with connected(engine, url) as client:
                 assert await client.load() == load
+
+
+async def test_no_idle_connection_holds_one_of_llamacpps_threads():
+    kept = []
+
+    async def page(request):
+        kept.append(request.keep_alive)
+        return web.Response(text="llamacpp:requests_processing 2\nllamacpp:requests_deferred 1\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", page)])
+    async with listening(app) as url, connected(LlamaCpp(model="m"), url) as client:
+        assert await client.load() == Load(running=2, waiting=1, tokens=0)
+    assert kept == [False]

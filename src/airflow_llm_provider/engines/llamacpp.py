@@ -60,6 +60,8 @@ class LlamaCpp(Engine):
             # It divides the context among the slots.
             "--ctx-size": self.context_length * self.slots,
             "--parallel": self.slots,
+            # A waiting request holds a thread too, and without one its gauges don't count it.
+            "--threads-http": 4 * self.slots + 32,
             "--embeddings": self.embeddings,
             "--batch-size": step,
             "--ubatch-size": step,

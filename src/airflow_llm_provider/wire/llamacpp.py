@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import EngineRefused, RowFailed
-from airflow_llm_provider.types import About, Load, Request
+from airflow_llm_provider.types import About, Endpoint, Load, Request
 from airflow_llm_provider.wire.gauged import Gauges
 from airflow_llm_provider.wire.http import decode
 from airflow_llm_provider.wire.openai import OpenAIClient
@@ -36,6 +37,12 @@ class _Tokens(msgspec.Struct):
 
 
 class LlamaCppClient(OpenAIClient):
+    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+        super().__init__(engine, endpoint)
+        # Each open connection holds one of its few threads. Reading the gauges would keep the idle ones open in turn,
+        # and requests on any further connection would wait for ever.
+        self._session.headers["Connection"] = "close"
+
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
         if "repetition_penalty" in body:
