@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def asset_events(context: Context, outlets: Sequence[Any], xcom: dict[str, Any] | list[dict[str, Any]]) -> None:
+def asset_events(context: Context, outlets: Sequence[Any], xcom: Any) -> None:
     for outlet in outlets:
         if isinstance(outlet, Asset):
             context["outlet_events"][outlet].extra = {"jobs": xcom} if isinstance(xcom, list) else xcom
@@ -41,7 +41,7 @@ def metrics(task: BaseOperator, summaries: Sequence[dict[str, Any]]) -> None:
     try:
         from airflow.sdk.observability.stats import Stats
     except ImportError:  # Airflow 3.1
-        from airflow.stats import Stats  # type: ignore[no-redef]
+        from airflow.stats import Stats
 
     tags = {"dag_id": task.dag_id, "task_id": task.task_id}
     for summary in summaries:
