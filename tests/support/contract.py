@@ -32,7 +32,7 @@ from tests.support.real import CHAT_MODEL, VENVS, real_transformers, real_vllm
 SUPPORT = Path(__file__).parent
 STANDINS = SUPPORT / "standins"
 GGUF = VENVS / "llamacpp" / "model.gguf"
-# Its threads spin while they wait for each other, which takes minutes on a busy machine.
+# Leaves a core for the test itself.
 ONE_THREAD = {"LLAMA_ARG_THREADS": "1"}
 
 # More than most engines here have room for. Each has a number of its own, and a length unlike its neighbours'.

@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import EngineError, EngineRefused, RowFailed
-from airflow_llm_provider.types import Message, Mode
+from airflow_llm_provider.types import Endpoint, Message, Mode
 
 _FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _LOADING = threading.Lock()
@@ -87,12 +87,11 @@ class Tokenizer:
             raise RowFailed("rejected", f"The chat template of {self.name} refused these messages: {error}") from error
 
 
-def check_tokenizer(engine: Engine, mode: Mode, revision: str | None, token: str | None) -> None:
+def check_tokenizer(engine: Engine, mode: Mode, endpoint: Endpoint) -> None:
     """Before the model loads: refuse a job for which the engine's client would lack a tokenizer or a template."""
-    if engine.needs_tokenizer(mode):
-        tokenizer = load_tokenizer(engine, engine.tokenizer or str(engine.model), revision, token)
-        if mode == "chat":
-            tokenizer.template()
+    tokenizer = load_tokenizer(engine, endpoint.tokenizer, endpoint.revision, endpoint.hf_token)
+    if mode == "chat":
+        tokenizer.template()
 
 
 def load_tokenizer(engine: Engine, name: str, revision: str | None, token: str | None) -> Tokenizer:
