@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -202,7 +201,7 @@ def night(tmp_path_factory):
         "AIRFLOW__CORE__PARALLELISM": "7",
         "AIRFLOW_CONN_OTHER": json.dumps({"conn_type": "generic", "password": SECRETS["other"]}),
     }
-    airflow = Airflow(tmp_path_factory.mktemp("airflow"), env, os.environ.get("AIRFLOW_PYTHON", sys.executable))
+    airflow = Airflow(tmp_path_factory.mktemp("airflow"), env)
     night = Night(airflow)
     with night.bench("remote").fake.remote(key=SECRETS["key"]) as server, airflow.scheduler():
         night.begin(server)
