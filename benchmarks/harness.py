@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -9,11 +10,14 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import defaultdict
 from pathlib import Path
 
 HERE = Path(__file__).parent
 VENVS = HERE.parent / ".venvs"
 OURS, FLOOR = "airflow-llm-provider", "bare aiohttp loop"
+#: A peer that takes longer gets NaN.
+PEER_SECONDS = 150
 #: Each peer's script, and what its venv holds. The floor shares ours.
 PEERS = {
     FLOOR: ("aiohttp_loop", ()),
@@ -67,8 +71,8 @@ def our_command(job, folder):
     return [Path(sys.executable).with_name("airflow-llm"), "run", path]
 
 
-def measure(command, env=()):
-    """A process's wall time, CPU time and peak memory."""
+def measure(command, env=(), limit=1800):
+    """A process's wall time, CPU time and peak memory, or None if it passes the limit."""
     with tempfile.TemporaryFile("w+") as log:
         started = time.monotonic()
         process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **NO_TELEMETRY, **dict(env)})
@@ -78,6 +82,10 @@ def measure(command, env=()):
             found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             peak = int(found[1]) if found else peak
             time.sleep(0.05)
+            if time.monotonic() - started > limit:
+                process.kill()
+                process.wait()
+                return None
         _, status, usage = ended
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
@@ -93,6 +101,8 @@ def drive(driver, source, rows, **engine):
         else:
             script = HERE / "drivers" / f"{PEERS[driver][0]}.py"
             command = [python_for(driver), script, url, source, folder, str(engine["slots"] * 5 // 4)]
-        found = measure(command) | stats(url)
+        if not (found := measure(command, limit=1800 if driver == OURS else PEER_SECONDS)):
+            return defaultdict(lambda: math.nan)
+        found |= stats(url)
     assert found["rows"] == rows, f"{driver} had {found['rows']} of {rows} rows answered."
     return found | {"busy": found["last"] - found["first"]}

@@ -1,5 +1,7 @@
 """Bar charts of the figures, as one SVG file."""
 
+import math
+
 from benchmarks.harness import OURS
 
 PANELS = {
@@ -13,7 +15,7 @@ def plot(figures):
     shapes, y = [], 24
     for measured, title in PANELS.items():
         shapes.append(f'<text x="12" y="{y}" font-weight="bold">Simulated: {title}</text>')
-        values = figures[measured]
+        values = {driver: value for driver, value in figures[measured].items() if not math.isnan(value)}
         for driver, value in values.items():
             y += 22
             width, colour = 400 * value / max(values.values()), "#2f7ed8" if driver == OURS else "#b0b7c0"

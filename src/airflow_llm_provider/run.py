@@ -35,7 +35,7 @@ async def run(jobs: Sequence[Job], logins: Logins) -> list[Summary]:
     contexts, engine = [Context(job, logins) for job in jobs], jobs[0].engine
     drafts = await off_loop(planner.plan, contexts, partial(identify, engine, logins))
     plans = [draft.plan if draft else None for draft in drafts]
-    async with EnginePool(engine, logins, _weights(plans)) as pool:
+    async with _pool(jobs, logins, plans) as pool:
 
         async def complete(context: Context, plan: Plan | None) -> Summary:
             effort = await _work(context, plan, pool, last=context is contexts[-1])
@@ -73,7 +73,7 @@ async def work_share(
 ) -> list[dict[str, Any]]:
     """Be one of the workers. Returns its effort for each job."""
     contexts, plans = await off_loop(_join, jobs, logins, plan_ids)
-    async with EnginePool(jobs[0].engine, logins, _weights(plans)) as pool:
+    async with _pool(jobs, logins, plans) as pool:
 
         async def contribute(context: Context, plan: Plan | None) -> dict[str, Any]:
             effort = await _work(context, plan, pool, last=context is contexts[-1], index=index, workers=workers)
@@ -136,5 +136,6 @@ def _join(
     return contexts, [context.destination.join(plan_id) if plan_id else None for context, plan_id in pairs]
 
 
-def _weights(plans: Sequence[Plan | None]) -> str | None:
-    return next((plan.weights for plan in plans if plan and plan.parts), None)
+def _pool(jobs: Sequence[Job], logins: Logins, plans: Sequence[Plan | None]) -> EnginePool:
+    weights = next((plan.weights for plan in plans if plan and plan.parts), None)
+    return EnginePool(jobs[0].engine, logins, weights, {job.mode for job in jobs})

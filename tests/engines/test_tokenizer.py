@@ -3,8 +3,9 @@ import json
 import pytest
 
 from airflow_llm_provider.engines import MII, VLLM, JetStream
-from airflow_llm_provider.errors import EngineRefused, RowFailed
-from airflow_llm_provider.models.tokenizer import check_tokenizer, load_tokenizer
+from airflow_llm_provider.errors import EngineRefused, InvalidJob, RowFailed
+from airflow_llm_provider.models.tokenizer import load_tokenizer
+from airflow_llm_provider.runtimes import Process
 from tests.support.clients import BOS, END, save_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi {{ 7 * 7 }}"}]
@@ -62,12 +63,13 @@ def test_a_continuation_keeps_its_first_space(tmp_path):
     assert tokenizer.decode([32, 66, END], after=[65]) == " B"
 
 
-def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(tmp_path):
+def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(tmp_path, bench):
     model = save_tokenizer(tmp_path, chat_template=None)
-    check_tokenizer(JetStream(model=model), "completion", None, None)
-    check_tokenizer(VLLM(model=model), "chat", None, None)
+    bench.write(1)
+    with pytest.raises(InvalidJob, match="not on this worker"):
+        bench.run(engine=JetStream(model=model, runtime=Process(venv="/none")), mode="completion")
     with pytest.raises(EngineRefused, match=r"has no chat template.*mode='completion'"):
-        check_tokenizer(JetStream(model=model), "chat", None, None)
+        bench.run(engine=JetStream(model=model, runtime=Process(venv="/none")))
 
 
 @pytest.mark.parametrize(

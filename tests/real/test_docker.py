@@ -30,13 +30,7 @@ from tests.support.real import CHAT_MODEL, VENVS, VLLM_ENV, real_vllm
 from tests.support.stores import moto_s3
 
 IMAGE = "nearly-empty:1"
-# The fake engine, bound to the address that --host gives.
-FAKE = [
-    *(sys.executable, "-c"),
-    "import runpy, sys; from aiohttp import web; run, host = web.run_app, sys.argv[sys.argv.index('--host') + 1]; "
-    "web.run_app = lambda app, **options: run(app, **options | {'host': host}); "
-    f"runpy.run_path({fake_engine.__file__!r}, run_name='__main__')",
-]
+FAKE = [sys.executable, fake_engine.__file__]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,9 @@ import datetime
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import duckdb
+import pandas
+import polars
 import pytest
 from azure.storage.blob import BlobServiceClient, generate_container_sas
 
@@ -115,3 +118,24 @@ def test_the_folders_of_a_hierarchical_namespace_are_no_files(azure, account):
     storage.write("abfss://lake@tester.dfs.core.windows.net/tree/sub/x", b"x")
     assert [entry.url for entry in storage.list(f"{azure.url}/tree")] == [f"{azure.url}/tree/sub/x"]
     assert storage.stat(f"{azure.url}/tree/sub") is None
+
+
+def test_a_job_reads_writes_and_resumes_on_the_store_and_every_reader_takes_its_result(remote, bench):
+    storage, folder = Storage(remote.login), f"{remote.url}/{bench.folder.name}"
+    job = {"source": f"{folder}/in", "destination": f"{folder}/out", "source_conn_id": "c", "destination_conn_id": "c"}
+    prompts = []
+    for name, rows in (("a.parquet", 300), ("b.parquet", 20)):
+        prompts += bench.write(rows, name)
+        storage.write(f"{folder}/in/{name}", (bench.source / name).read_bytes())
+        assert bench.run({"c": remote.login}, **job)["new_rows"] == rows
+    assert bench.run({"c": remote.login}, **job)["new_rows"] == 0
+    assert bench.fake.starts == 2
+
+    bench.destination.mkdir()
+    for entry in storage.list(f"{folder}/out"):
+        (bench.destination / entry.url.rpartition("/")[2]).write_bytes(storage.read(entry.url))
+    bench.assert_answered(prompts)
+    parts = f"{bench.destination}/*.parquet"
+    assert pandas.read_parquet(bench.destination)["prompt"].tolist() == prompts
+    assert polars.read_parquet(parts)["prompt"].to_list() == prompts
+    assert [prompt for (prompt,) in duckdb.sql(f"select prompt from '{parts}'").fetchall()] == prompts

@@ -1,4 +1,4 @@
-"""Each kind of job on real vLLM. The chat model is loaded once."""
+"""Each kind of job on real vLLM. Each class loads its model once."""
 
 import json
 import math
@@ -20,7 +20,8 @@ QUESTION = "What is the capital of ${country}?"
 def server(tmp_path_factory):
     adapter = tmp_path_factory.mktemp("lora") / "noise"
     subprocess.run([VENVS / "vllm/bin/python", "-m", "tests.support.make_adapter", adapter], check=True)
-    tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    tools = ['--structured-outputs-config', '{"backend": "xgrammar", "disable_any_whitespace": true}']
+    tools += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with EngineHook(real_vllm(max_model_len=256, adapters={"noise": str(adapter)}, args=tools)).serve() as server:
         yield server
 
@@ -38,7 +39,7 @@ def run(server, bench):
     return run_twice
 
 
-class Capital(pydantic.BaseModel):
+class Capital(pydantic.BaseModel, extra="forbid"):
     city: Literal["Paris", "Rome"]
     coastal: bool
 
@@ -75,13 +76,15 @@ class TestChatModel:
 
     def test_a_row_can_choose_an_adapter(self, run, bench):
         bench.write({"country": ["France"] * 2, "settings": [None, {"adapter": "noise"}]})
-        plain, adapted = run(prompt=QUESTION, sampling_column="settings")
+        # In a mixed batch, the CPU build applies the adapter to the other rows too.
+        plain, adapted = run(prompt=QUESTION, sampling_column="settings", max_concurrency=1)
         assert "Paris" in plain["llm_response"]
         assert adapted["llm_response"] not in (None, plain["llm_response"])
 
     def test_tool_calls_have_a_column(self, run, bench):
         bench.write(["What is the weather in Paris?"])
-        tool = {"type": "function", "function": {"name": "weather", "parameters": Capital.model_json_schema()}}
+        function = {"name": "weather", "strict": True, "parameters": Capital.model_json_schema()}
+        tool = {"type": "function", "function": function}
         choice = {"type": "function", "function": {"name": "weather"}}
         (row,) = run({"tools": [tool], "tool_choice": choice, "max_tokens": 60})
         assert row["llm_tool_calls"][0]["name"] == "weather"
@@ -92,11 +95,6 @@ class TestChatModel:
         short, long = run(prompt="${doc}\nWhat is the capital of France?", truncate_column="doc")
         assert (short["llm_input_truncated"], long["llm_input_truncated"]) == (False, True)
         assert 256 - 12 - 2 <= long["llm_prompt_tokens"] <= 256 - 12
-
-    def test_log_likelihoods_pick_the_true_choice(self, run, bench):
-        bench.write({"prompt": ["The capital of France is"], "choices": [["Rome", "Paris", "a purple banana"]]})
-        (row,) = run(mode="loglikelihood", choices_column="choices")
-        assert (row["llm_response"], row["llm_completion_tokens"]) == ("Paris", 5)
 
     def test_a_batch_file_runs_as_it_is(self, run, bench):
         body = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": "What is the capital of Italy?"}]}
@@ -125,13 +123,24 @@ def square(colour):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
-def test_a_vision_model_sees_images_from_bytes_and_from_a_file(bench):
-    (bench.folder / "blue.png").write_bytes(square(b"\0\0\xff"))
-    images = [{"bytes": square(b"\xff\0\0"), "path": None}, {"bytes": None, "path": str(bench.folder / "blue.png")}]
-    bench.write({"image": images})
-    small = ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}', "--skip-mm-profiling"]
-    engine = real_vllm("HuggingFaceTB/SmolVLM-256M-Instruct", args=small)
-    bench.run(engine=engine, prompt="What colour is this?", image_columns="image", sampling={"max_tokens": 12})
-    red, blue = (row["llm_response"].lower() for row in bench.rows)
-    assert "red" in red
-    assert "blue" in blue
+class TestVisionModel:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls):
+        small = ["--mm-processor-kwargs", '{"size": {"longest_edge": 512}}', "--skip-mm-profiling"]
+        with EngineHook(real_vllm("HuggingFaceTB/SmolVLM-256M-Instruct", args=small)).serve() as server:
+            yield server
+
+    def test_images_come_from_bytes_and_from_a_file(self, run, bench):
+        blue = bench.folder / "blue.png"
+        blue.write_bytes(square(b"\0\0\xff"))
+        bench.write({"image": [{"bytes": square(b"\xff\0\0"), "path": None}, {"bytes": None, "path": str(blue)}]})
+        first, second = (row["llm_response"].lower() for row in run(prompt="What colour is this?", image_columns="image"))
+        assert "red" in first
+        assert "blue" in second
+
+    def test_log_likelihoods_pick_the_true_choice(self, run, bench):
+        """Here, because the CPU build crashes on them while it has an adapter loaded."""
+        bench.write({"prompt": ["The capital of France is"], "choices": [["Rome", "Paris", "a purple banana"]]})
+        (row,) = run(mode="loglikelihood", choices_column="choices")
+        assert (row["llm_response"], row["llm_completion_tokens"]) == ("Paris", 5)

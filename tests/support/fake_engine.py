@@ -216,6 +216,7 @@ def refusal(status, message):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     parser.add_argument("--served-model-name")
     arguments, _ = parser.parse_known_args()
@@ -235,7 +236,7 @@ def main():
     app.add_routes([web.post("/tokenize", engine.tokenize)])
     web.run_app(
         app,
-        host="127.0.0.1",
+        host=arguments.host,
         port=arguments.port,
         backlog=4096,
         print=None,

@@ -53,6 +53,8 @@ _HINTS = {
 
 class EngineLog:
     def __init__(self, name: str, secrets: Iterable[str | None]) -> None:
+        #: Once we have told an engine to stop, its tracebacks would only look like the cause of something.
+        self.muted = False
         self._name = name
         self._secrets = [secret for secret in secrets if secret]
         # The cause often stands far above the last traceback.
@@ -68,6 +70,8 @@ class EngineLog:
                 if not (line := _COLOURS.sub("", raw[:_LINE_LIMIT]).rstrip()) or _ROUTINE.search(line):
                     continue
                 self._recent.append(line)
+                if self.muted:
+                    continue
                 now = time.monotonic()
                 allowance, last = min(_BURST, allowance + (now - last) * _LINES_A_SECOND), now
                 if allowance < 1:

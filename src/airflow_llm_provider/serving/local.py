@@ -50,6 +50,7 @@ class LocalReplica(BaseReplica):
     def end(self) -> None:
         """Begin to stop, without waiting."""
         if self._guarded:
+            self._log.muted = True
             self._guarded.end()
 
     async def stop(self) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 from airflow_llm_provider.engines import Engine
@@ -26,7 +26,7 @@ from airflow_llm_provider.serving.remote import remote_replicas
 from airflow_llm_provider.serving.replica import BaseReplica
 from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.threads import all_of, off_loop
-from airflow_llm_provider.types import Accelerator, Endpoint, Login
+from airflow_llm_provider.types import Accelerator, Endpoint, Login, Mode
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,13 @@ class EnginePool:
     """Implements ``types.Pool``. Nothing is leased or started until the replicas are asked for.
 
     :param weights: What ``models.weights.identify`` said of the model: for one on the Hub, the commit to load.
+    :param modes: What will be asked of it, so that a missing tokenizer or chat template is found before the load.
     """
 
-    def __init__(self, engine: Engine, logins: Mapping[str, Login], weights: str | None) -> None:
+    def __init__(self, engine: Engine, logins: Mapping[str, Login], weights: str | None, modes: Iterable[Mode] = ()) -> None:
         self.engine = engine
         self.weights = weights
-        self._logins = logins
+        self._logins, self._modes = logins, set(modes)
         self._replicas: Sequence[BaseReplica] = ()
         self._held = contextlib.AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
@@ -95,6 +96,7 @@ class EnginePool:
             hf_token=hub_token(engine, self._logins),
         )
         if isinstance(engine.runtime, Remote):
+            await off_loop(self._check_tokenizer, base)
             return remote_replicas(engine, engine.runtime, self._logins, base)
         # All that is slow or can fail comes before the lease, so that no device waits for it.
         hardware = await off_loop(find_hardware, engine, engine.runtime.env)
@@ -104,6 +106,7 @@ class EnginePool:
         elif not is_hub_name(model):
             model = normalise(model)
         base = dataclasses.replace(base, tokenizer=engine.tokenizer or model)
+        await off_loop(self._check_tokenizer, base)
         await off_loop(launcher.prepare, model)
         if engine.exposed and launcher.host == HOST:  # Otherwise it has a network of its own.
             log.warning(
@@ -115,6 +118,12 @@ class EnginePool:
         return [
             LocalReplica(name, engine, model, base, launcher, lease) for name, lease in zip(names, leases, strict=True)
         ]
+
+    def _check_tokenizer(self, endpoint: Endpoint) -> None:
+        for mode in filter(self.engine.needs_tokenizer, self._modes):
+            from airflow_llm_provider.models.tokenizer import check_tokenizer  # Slow to import, and seldom needed.
+
+            check_tokenizer(self.engine, mode, endpoint)
 
 
 def _launcher(engine: Engine, logins: Mapping[str, Login], hardware: Hardware) -> Launcher:

@@ -59,8 +59,8 @@ class BaseReplica(ABC):
         if self._client is None:
             self._client = client_class(self.engine)(self.engine, await self._start())
         if failure := await first_of(self._answers(), self.exited(), self._deadline()):
-            await self.stop()
             error = EngineError(f"{self.name} never became ready: it {failure}. {self.last_words()}".strip())
+            await self.stop()
             self._failed = error if self.owned else None
             raise error
         self._ready = True

@@ -8,14 +8,18 @@ import msgspec
 
 from airflow_llm_provider.errors import EngineRefused, RowFailed
 from airflow_llm_provider.types import About, Answer, Load, Request
-from airflow_llm_provider.wire.http import decode, gauges
+from airflow_llm_provider.wire.gauged import Gauges
+from airflow_llm_provider.wire.http import decode
 from airflow_llm_provider.wire.openai import OpenAIClient
 from airflow_llm_provider.wire.openai_replies import Reply
 
-_RUNNING = "vllm:num_requests_running"
-_WAITING = "vllm:num_requests_waiting"
-_CACHE = "vllm:kv_cache_usage_perc"
-_TOKENS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
+_GAUGES = Gauges(
+    running="vllm:num_requests_running",
+    waiting="vllm:num_requests_waiting",
+    cache_usage="vllm:kv_cache_usage_perc",
+    tokens=("vllm:generation_tokens_total", "vllm:prompt_tokens_total"),
+)
+_TEMPLATE_OPTIONS = ("chat_template_kwargs", "tools")
 # vLLM writes this in place of minus infinity.
 _IMPOSSIBLE = -9999.0
 
@@ -59,15 +63,7 @@ class VLLMClient(OpenAIClient):
         )
 
     async def load(self) -> Load | None:
-        found = gauges(await self.get(f"{self.root}/metrics") or b"", (_RUNNING, _WAITING, _CACHE, *_TOKENS))
-        if _RUNNING not in found:
-            return None
-        return Load(
-            running=int(found[_RUNNING]),
-            waiting=int(found.get(_WAITING, 0)),
-            cache_usage=found.get(_CACHE),
-            tokens=sum(found.get(name, 0) for name in _TOKENS),
-        )
+        return _GAUGES.read(await self.get(f"{self.root}/metrics"))
 
     async def count_tokens(self, request: Request) -> int:
         if isinstance(request.prompt, str):
@@ -92,6 +88,3 @@ class VLLMClient(OpenAIClient):
                 "invalid_output", f"The engine gave no finite log-probability for {request.continuation!r}."
             )
         return Answer(loglikelihoods=[sum(finite)], prompt_tokens=context, completion_tokens=len(finite))
-
-
-_TEMPLATE_OPTIONS = ("chat_template_kwargs", "tools")
