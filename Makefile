@@ -2,7 +2,6 @@ PYTHON ?= python3
 export PYTHON
 export UV := $(CURDIR)/.venvs/uv/bin/uv
 # Without bytecode, every process that a test starts would compile its imports again.
-export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 # Where the CPU build of torch comes from: pip's own wheel folder if one is set, or else PyTorch's index.
 export CPU_TORCH := $(if $(PIP_FIND_LINKS),--find-links $(PIP_FIND_LINKS),--torch-backend cpu) torch==2.13.0
@@ -28,7 +27,7 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 test-real: .venv/.ready $(REAL)
-	$(BIN)/pytest -q --durations 15 tests/real
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadscope --durations 25 tests/real
 
 clean:
 	rm -rf .venv .venvs .demo

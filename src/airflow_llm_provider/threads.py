@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -77,12 +78,16 @@ class Loop:
         import uvloop
 
         _allow_many_sockets()
+        # Tens of thousands of waiting rows would otherwise be searched for cycles over and over.
+        self._thresholds = gc.get_threshold()
+        gc.set_threshold(max(100_000, self._thresholds[0]), *self._thresholds[1:])
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=THREAD_NAME, daemon=True)
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        gc.set_threshold(*self._thresholds)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(0.5)
         if not self._thread.is_alive():

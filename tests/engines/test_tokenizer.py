@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from airflow_llm_provider.engines import MII, VLLM, JetStream
+from airflow_llm_provider.engines import MII, JetStream
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, RowFailed
 from airflow_llm_provider.models.tokenizer import load_tokenizer
 from airflow_llm_provider.runtimes import Process

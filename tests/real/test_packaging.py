@@ -20,7 +20,7 @@ BatchInferenceOperator(task_id="answer", **json.load(open(sys.argv[1]))).execute
 
 
 def run(*command, cwd):
-    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "UV_COMPILE_BYTECODE")}
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(command, cwd=cwd, env=env | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

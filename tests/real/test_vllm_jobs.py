@@ -20,7 +20,7 @@ QUESTION = "What is the capital of ${country}?"
 def server(tmp_path_factory):
     adapter = tmp_path_factory.mktemp("lora") / "noise"
     subprocess.run([VENVS / "vllm/bin/python", "-m", "tests.support.make_adapter", adapter], check=True)
-    tools = ['--structured-outputs-config', '{"backend": "xgrammar", "disable_any_whitespace": true}']
+    tools = ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
     tools += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with EngineHook(real_vllm(max_model_len=256, adapters={"noise": str(adapter)}, args=tools)).serve() as server:
         yield server
@@ -135,7 +135,9 @@ class TestVisionModel:
         blue = bench.folder / "blue.png"
         blue.write_bytes(square(b"\0\0\xff"))
         bench.write({"image": [{"bytes": square(b"\xff\0\0"), "path": None}, {"bytes": None, "path": str(blue)}]})
-        first, second = (row["llm_response"].lower() for row in run(prompt="What colour is this?", image_columns="image"))
+        first, second = (
+            row["llm_response"].lower() for row in run(prompt="What colour is this?", image_columns="image")
+        )
         assert "red" in first
         assert "blue" in second
 

@@ -40,7 +40,9 @@ class EnginePool:
     :param modes: What will be asked of it, so that a missing tokenizer or chat template is found before the load.
     """
 
-    def __init__(self, engine: Engine, logins: Mapping[str, Login], weights: str | None, modes: Iterable[Mode] = ()) -> None:
+    def __init__(
+        self, engine: Engine, logins: Mapping[str, Login], weights: str | None, modes: Iterable[Mode] = ()
+    ) -> None:
         self.engine = engine
         self.weights = weights
         self._logins, self._modes = logins, set(modes)

@@ -117,17 +117,22 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         size = batch.get_total_buffer_size()
         if held and (weight + size > limits.BATCH_BYTES or rows >= _BATCH_ROWS or batch.schema != held[0].schema):
-            yield pa.concat_batches(held)
+            yield _copied(held)
             held, weight, rows = [], 0, 0
         held.append(batch)
         weight, rows = weight + size, rows + batch.num_rows
     if held:
-        yield pa.concat_batches(held)
+        yield _copied(held)
+
+
+def _copied(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """As one batch that pins no other's buffers. Airflow 3.1 pins pyarrow 18, which has no ``concat_batches``."""
+    return pa.RecordBatch.from_struct_array(pa.concat_arrays([batch.to_struct_array() for batch in batches]))
 
 
 def _halved(batch: pa.RecordBatch, sizes: pa.Array, *, copied: bool = False) -> Iterator[pa.RecordBatch]:
     if batch.num_rows == 1 or pc.sum(sizes).as_py() <= limits.BATCH_BYTES:
-        yield batch if copied else pa.concat_batches([batch])
+        yield batch if copied else _copied([batch])
     else:
         half = batch.num_rows // 2
         yield from _halved(batch[:half], sizes[:half])

@@ -10,7 +10,6 @@ from itertools import chain
 from typing import IO, TypeVar
 
 import pyarrow as pa
-from smart_open.compression import compression_wrapper
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.tables import limits
@@ -26,6 +25,8 @@ def decode(file: IO[bytes], compression: str | None) -> IO[str]:
         # smart-open needs a further package for this one.
         file = pa.CompressedInputStream(file, "zstd")
     elif compression:
+        from smart_open.compression import compression_wrapper  # It imports every installed cloud SDK.
+
         file = compression_wrapper(file, "rb", compression)
     return io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
 
