@@ -84,9 +84,9 @@ def test_unusable_files_are_named(tmp_path, file, content, words):
     model = save_tokenizer(tmp_path)
     (tmp_path / file).write_text(content) if content else (tmp_path / file).unlink()
     with pytest.raises(EngineRefused, match=words):
-        check_tokenizer(MII(model=model), "chat", None, None)
+        load_tokenizer(MII(model=model), str(model), None, None).template()
 
 
 def test_a_folder_that_is_not_there_is_named(tmp_path):
     with pytest.raises(EngineRefused, match="neither a folder nor"):
-        check_tokenizer(MII(model=tmp_path / "missing"), "chat", None, None)
+        load_tokenizer(MII(model="m"), str(tmp_path / "missing"), None, None)
