@@ -1,6 +1,6 @@
 """Answer a folder of questions with a small model on a CPU. ``make demo`` runs this.
 
-Try a prompt on a few rows first:
+DEMO_DATA is a folder with ``countries/``, and DEMO_ENGINE_VENV holds Transformers. To try the prompt on a few rows:
 
     airflow tasks test quickstart answer -t '{"preview": 5}'
 """

@@ -96,7 +96,7 @@ def sweep(state: Path) -> int:
     for path in state.glob("*.record"):
         with contextlib.suppress(BlockingIOError, FileNotFoundError), path.open() as record:
             fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cleanup = json.loads(record.readline())
+            cleanup = json.loads(record.readline().strip("\0") or "[]")  # A power cut can leave it blank.
             known = {(int(pid), started.strip()) for pid, _, started in (line.partition(" ") for line in record)}
             end_all(known | _marked(path.with_suffix("")), None, grace=0)
             clear_away(path, cleanup)

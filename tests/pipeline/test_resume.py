@@ -1,11 +1,13 @@
 import json
+import pathlib
 import shutil
 import signal
+from collections import deque
 
 import pyarrow as pa
 import pytest
 
-from airflow_llm_provider.errors import EngineError, InvalidInput, StorageError, WouldMixResults
+from airflow_llm_provider.errors import EngineError, InvalidInput, StorageError, TooManyErrors, WouldMixResults
 from tests.support.jobs import Bench, wait_for
 
 
@@ -90,20 +92,54 @@ def test_an_overwrite_that_cant_start_costs_no_result(done):
     done.assert_answered(done.prompts)
 
 
-SUFFIX = {"of the first part": "!"}
-
-
-def test_a_changed_function_is_noticed_by_its_text_its_constants_and_its_output(bench):
-    def for_late_rows(extra):
-        return lambda row: row["prompt"] + SUFFIX["of the first part"] + (extra if "399" in row["prompt"] else "")
+@pytest.mark.parametrize(
+    ("holder", "said"),
+    [(lambda text: {"late": [text]}, "prompt was 'a function"), (lambda text: deque([text]), "gives other prompts")],
+    ids=["plain data", "another object"],
+)
+def test_a_function_is_changed_by_data_that_only_late_rows_use(bench, holder, said):
+    def using(text):
+        held = holder(text)
+        return lambda row: row["prompt"] + (str(held) if "399" in row["prompt"] else "")
 
     bench.write(400)
-    bench.run(prompt=for_late_rows("a"))
-    assert bench.run(prompt=for_late_rows("a"))["new_rows"] == 0
-    refused(bench, "prompt was 'a function", prompt=for_late_rows("b"))
-    assert bench.run(prompt=for_late_rows("b"), overwrite=True)["new_rows"] == 150
-    SUFFIX["of the first part"] = "?"
-    refused(bench, "function gives other prompts", prompt=for_late_rows("b"))
+    bench.run(prompt=using("a"))
+    assert bench.run(prompt=using("a"))["new_rows"] == 0
+    refused(bench, said, prompt=using("b"))
+    assert bench.run(prompt=using("b"), overwrite=True)["new_rows"] == 150
+
+
+def test_a_function_may_load_its_data_lazily_and_a_changed_file_shows_in_the_first_part(bench):
+    def fresh():
+        path, loaded = str(bench.folder / "prefix"), {}
+        return lambda row: loaded.setdefault("prefix", pathlib.Path(path).read_text()) + row["prompt"]
+
+    bench.write(3)
+    (bench.folder / "prefix").write_text("one")
+    bench.run(prompt=fresh())
+    assert bench.run(prompt=fresh())["new_rows"] == 0
+    (bench.folder / "prefix").write_text("two")
+    refused(bench, "gives other prompts", prompt=fresh())
+
+
+def test_a_glob_that_reaches_the_destination_never_reads_results(bench):
+    bench.write(3)
+    job = {"source": f"{bench.folder}/**/*.parquet", "keep_columns": ["prompt"]}
+    assert [bench.run(**job)["rows"] for _ in range(2)] == [3, 3]
+
+
+def test_a_source_added_to_the_list_keeps_the_others_results(done):
+    more = done.write(2, "../more/a.parquet")
+    assert done.run(source=[done.source, done.folder / "more"])["new_rows"] == 2
+    done.assert_answered(done.prompts + more)
+
+
+def test_where_every_row_was_refused_a_rerun_asks_again(bench):
+    prompts = bench.write(3)
+    with pytest.raises(TooManyErrors):
+        bench.run(engine=bench.fake.engine(context=100))
+    bench.run()
+    bench.assert_answered(prompts)
 
 
 def test_a_changed_row_is_refused_and_then_only_its_part_is_redone(done):

@@ -184,6 +184,20 @@ def test_a_function_can_skip_rows_and_its_failure_is_the_rows_own(bench):
     assert (summary["skipped"], summary["failed"]) == (1, 1)
 
 
+def test_a_value_that_python_cant_hold_is_its_rows_error(bench):
+    bench.write({"day": pa.array([1, -800_000, 2], pa.date32())})
+    bench.run(prompt="${day}")
+    assert sorted(bench.fake.prompts) == ["1970-01-02", "1970-01-03"]
+    errors = pq.read_table(bench.destination)["llm_error"].to_pylist()
+    assert [error and error["kind"] for error in errors] == [None, "invalid_input", None]
+
+
+def test_large_answers_make_small_parts(bench):
+    bench.write(100)
+    bench.run(sampling={"top_logprobs": 20})
+    assert len(list(bench.destination.glob("*.parquet"))) == 10
+
+
 def test_a_job_whose_rows_are_all_skipped_starts_no_engine(bench):
     bench.write(600)
     assert bench.run(prompt=lambda row: None)["skipped"] == 600

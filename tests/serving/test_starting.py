@@ -141,6 +141,23 @@ def test_a_remote_server_is_used_with_its_connections_key_and_left_running(bench
     bench.assert_answered(prompts)
 
 
+def test_a_url_needs_no_scheme_and_a_wrong_one_is_refused_at_once(bench):
+    prompts = bench.write(2)
+    with bench.fake.remote() as url:
+        with pytest.raises(EngineRefused, match="http or https"):
+            bench.run(engine=remote(url=url.replace("http", "https")))
+        bench.run(engine=remote(url=url.removeprefix("http://")))
+    bench.assert_answered(prompts)
+
+
+@pytest.mark.parametrize("host", ["http://me:s3cret@127.0.0.1:9", "http://127.0.0.1:9?key=s3cret", "http://h:s3cret"])
+def test_a_secret_in_a_connections_host_is_refused_without_being_shown(bench, host):
+    bench.write(1)
+    with pytest.raises(InvalidJob, match="host of the Connection") as failure:
+        bench.run({"llm": Login(conn_id="llm", host=host)}, engine=remote(conn_id="llm"))
+    assert "s3cret" not in str(failure.value)
+
+
 @pytest.mark.parametrize(("key", "model", "said"), [("wrong-key", MODEL, "API key"), ("right-key", "typo", "'typo'")])
 def test_a_wrong_key_or_model_name_stops_the_run_at_once(bench, key, model, said):
     bench.write(500)

@@ -107,6 +107,15 @@ def test_when_task_and_guardian_are_both_killed_the_next_run_cleans_up_first(ben
         bystander.kill()
 
 
+def test_a_record_that_a_power_cut_left_blank_is_cleared(bench):
+    record = bench.folder / "state" / f"airflow-llm-{os.getuid()}" / "old.record"
+    record.parent.mkdir(0o700, parents=True)
+    record.touch()
+    bench.write(1)
+    bench.run()
+    assert not record.exists()
+
+
 def test_a_fork_that_holds_the_pipe_open_keeps_no_engine_alive(bench):
     script = f"""
         import os, time

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -58,14 +59,24 @@ def describe(settings: Settings) -> dict[str, Any]:
     return described
 
 
+def check_url(url: str, what: str) -> None:
+    """A server's address goes into logs and errors, so it can't hold a secret. Nor does this message repeat it."""
+    if "@" in url or "?" in url:
+        raise InvalidJob(f"{what} can't hold a password or a query. Put the key in a Connection's password.")
+    with contextlib.suppress(ValueError):
+        address = urlsplit(url if "//" in url else f"//{url}")
+        if address.hostname and address.port != 0:
+            return
+    raise InvalidJob(f"{what} is no address. Write it like http://gpu-1:8000.")
+
+
 def _parse_runtime(value: object) -> Runtime:
     runtime = _build(*_split(value, RUNTIMES, "runtime"), "runtime")
     if isinstance(runtime, Remote):
         if not (runtime.url or runtime.conn_id):
             raise InvalidJob("A Remote runtime needs a url or a conn_id.")
         for url in [runtime.url] if isinstance(runtime.url, str) else runtime.url or ():
-            if "@" in urlsplit(url if "//" in url else f"//{url}").netloc or "?" in url:
-                raise InvalidJob("A Remote's url can't hold a password or a query. Put the key in a Connection.")
+            check_url(url, "A Remote's url")
     assert isinstance(runtime, Runtime)
     return runtime
 

@@ -9,6 +9,8 @@ from airflow_llm_provider.errors import TooManyErrors
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.pipeline.results.counts import Counts
 
+_LASTING = " Rows with a lasting error are asked again only once the engine's options have changed."
+
 
 def allowed_failures(job: Job, rows: int) -> int:
     """A preview is there to show its errors."""
@@ -24,6 +26,7 @@ def check_failures(job: Job, rows: int, counts: Counts) -> None:
     limit = "" if everything else f", and max_error_rate ({job.max_error_rate:g}) allows {allowed:,}"
     raise TooManyErrors(
         f"{counts.failed:,} of {rows:,} rows have failed{limit}:\n{counts.explain_errors()}\n"
-        f"Finished rows are kept. Mend the cause{'' if everything else ' or raise max_error_rate'}, and run it again.",
+        f"Finished rows are kept. Mend the cause{'' if everything else ' or raise max_error_rate'}, and run it again."
+        f"{_LASTING if counts.lasting and counts.answered else ''}",
         retryable=counts.lasting <= allowed,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from airflow_llm_provider.job import Job
+from airflow_llm_provider.pipeline.prompts.stamp import PromptStamp
 from airflow_llm_provider.pipeline.results.destination import Destination
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
@@ -13,6 +14,7 @@ from airflow_llm_provider.types import Login
 class Context:
     def __init__(self, job: Job, logins: Mapping[str, Login]) -> None:
         self.job = job
+        self.prompt = PromptStamp(job)
         self.source = Storage(logins.get(job.source_conn_id or ""))
         results = self._results = Storage(logins.get(job.destination_conn_id or ""))
         for url in job.source:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import EngineError, InvalidJob
+from airflow_llm_provider.job.engine import check_url
 from airflow_llm_provider.runtimes import Remote
 from airflow_llm_provider.serving.replica import BaseReplica
 from airflow_llm_provider.types import Endpoint, Login
@@ -67,6 +68,7 @@ def _urls(login: Login) -> list[str]:
     scheme = next((word for word in (login.schema, login.conn_type) if word in ("http", "https")), "http")
     urls = []
     for host in map(str.strip, login.host.split(",")):
+        check_url(host, f"The host of the Connection {login.conn_id!r}")
         address = urlsplit(host if "://" in host else f"{scheme}://{host}")
         if login.port and not address.port:
             address = address._replace(netloc=f"{address.netloc}:{login.port}")

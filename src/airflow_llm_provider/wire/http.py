@@ -35,7 +35,7 @@ class HttpClient(BaseClient):
 
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         super().__init__(engine, endpoint)
-        self.root = endpoint.url.rstrip("/")
+        self.root = (endpoint.url if "://" in endpoint.url else f"http://{endpoint.url}").rstrip("/")
         headers = {"Content-Type": "application/json", **endpoint.headers}
         if endpoint.api_key:
             headers["Authorization"] = f"Bearer {endpoint.api_key}"
@@ -56,6 +56,10 @@ class HttpClient(BaseClient):
                 return reply.status not in (500, 502, 503, 504)
         except TimeoutError:
             return True
+        except (aiohttp.ClientSSLError, aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+            raise EngineRefused(
+                f"{self.root} can't be used: {error}. Check http or https, and for a private authority SSL_CERT_FILE."
+            ) from error
         except aiohttp.ClientError:
             return False
 

@@ -18,7 +18,6 @@ from airflow_llm_provider.pipeline.planning.fingerprint import fingerprint, sett
 from airflow_llm_provider.pipeline.planning.saved import Saved, refuse_to_mix
 from airflow_llm_provider.pipeline.planning.survey import Survey, survey
 from airflow_llm_provider.pipeline.prompts.render import Ask, Renderer
-from airflow_llm_provider.pipeline.prompts.stamp import has_source, prompt_stamp
 from airflow_llm_provider.pipeline.prompts.template import require_column
 from airflow_llm_provider.pipeline.reading import Rendered, read_parts
 from airflow_llm_provider.pipeline.results.columns import Columns
@@ -71,9 +70,9 @@ def draft_plan(context: Context, saved: Saved, weights: str | None) -> Draft | N
         id=uuid.uuid4().hex,
         fingerprint=saved.plan.fingerprint if empty and saved.plan else fingerprint(job, weights, carried),
         revision=job.engine.revision,
-        prompt=prompt_stamp(job),
+        prompt=context.prompt.value,
         prompt_sample="",
-        settings=settings(job.engine),
+        settings=_settings(job, saved),
         columns=found.schema.serialize().to_pybytes(),
         wanted=found.wanted,
         shards=found.shards,
@@ -85,13 +84,21 @@ def draft_plan(context: Context, saved: Saved, weights: str | None) -> Draft | N
         first = next(read_parts(context.source, plan, renderer, [next(iter(plan.parts.values()))]))
         _check_first_rows(job, plan, first)
         if callable(job.prompt) or job.preview:
-            sample = first.key.partition("-")[2] if has_source(job.prompt) and not job.preview else plan.id
+            sample = first.key.partition("-")[2] if context.prompt.complete and not job.preview else plan.id
             plan = replace(plan, prompt_sample=sample)
         plan = replace(plan, shards=_verify(context, saved, plan, renderer))
     refuse_to_mix(job, saved, plan)
     pending = {name for name in plan.parts if not is_final(plan, name, saved.footers.get(name))}
     changes_parts = bool(pending or saved.footers.keys() - plan.parts.keys())
     return Draft(plan, pending, changes_parts, first.asks[: 3 * job.samples : job.samples] if first else [])
+
+
+def _settings(job: Job, saved: Saved) -> str:
+    """Where nothing was ever answered, every row is asked again: the cause may have been mended on a remote server."""
+    current = settings(job.engine)
+    if saved.paid and saved.plan and saved.plan.settings.startswith(current):
+        return saved.plan.settings
+    return f"{current}-{uuid.uuid4().hex[:8]}"
 
 
 def _check_columns(job: Job, found: Survey) -> pa.Schema:

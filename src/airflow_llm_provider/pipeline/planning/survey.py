@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,16 +12,13 @@ import pyarrow as pa
 from airflow_llm_provider import tables
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.job import Job
+from airflow_llm_provider.pipeline import sizes
 from airflow_llm_provider.pipeline.context import Context
 from airflow_llm_provider.pipeline.prompts.render import columns_read
 from airflow_llm_provider.pipeline.prompts.template import folded
 from airflow_llm_provider.pipeline.results.plan import Plan, PlannedShard
 from airflow_llm_provider.tables import Layout, Shard
 from airflow_llm_provider.threads import in_parallel
-
-_PART_BYTES = 8 << 20
-# Enough parts for workers to share, and few enough files for readers.
-_PARTS_WANTED, _FEWEST_ROWS, _MOST_ROWS = 128, 250, 10_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,10 @@ class Survey:
 
 def survey(context: Context, previous: Plan | None) -> Survey:
     job = context.job
-    files = tables.find_shards(context.source, job.source)
     known = {shard.name: shard for shard in previous.shards} if previous else {}
+    # A glob can reach into the destination.
+    found = [file for file in tables.find_shards(context.source, job.source) if not _is_result(file, job)]
+    files = _named_as_before(found, known.values())
     layouts = dict(_describe(context, [file for file in files if not _unchanged(file, known.get(file.name))]))
     if job.preview:
         files = files[: len(layouts)]
@@ -50,20 +50,36 @@ def survey(context: Context, previous: Plan | None) -> Survey:
         schema = tables.unify((name, _only(layouts[name].schema, wanted)) for name in filled)
 
     rows = {file.name: (layouts.get(file.name) or known[file.name]).rows for file in files}
-    rows_wanted = max(_FEWEST_ROWS, min(_MOST_ROWS, sum(rows.values()) * job.samples // _PARTS_WANTED)) // job.samples
+    rows_wanted, answer_bytes = sizes.rows_wanted(sum(rows.values()) * job.samples), sizes.answer_bytes(job)
     numbers = itertools.count(previous.next_number if previous else 0)
     shards, left = [], job.preview or sum(rows.values())
     for file in files:
         old, layout, count = known.get(file.name), layouts.get(file.name), min(left, rows[file.name])
-        fitting = _PART_BYTES // max(1, layout.row_bytes * job.samples) if layout else _MOST_ROWS
-        # The same ranges as before, unless the rows have grown too large for them.
-        part_rows = old.part_rows if old and old.part_rows <= 4 * max(1, fitting) else max(1, min(fitting, rows_wanted))
+        fitting = max(1, sizes.rows_fitting(layout.row_bytes if layout else 1, answer_bytes) // job.samples)
+        part_rows = max(1, min(fitting, rows_wanted // job.samples))
+        if old and old.part_rows <= 4 * fitting:  # The same ranges as before, unless the rows have outgrown them.
+            part_rows = old.part_rows
         number = old.number if old else next(numbers)
         shards.append(PlannedShard(number, file.name, file.url, file.size, file.stamp, count, part_rows))
         left -= count
     seen = {field.name: field for some in (*(layout.schema for layout in layouts.values()), schema) for field in some}
     shards.sort(key=lambda shard: shard.number)
     return Survey(shards, next(numbers), schema, wanted, pa.schema(seen.values()))
+
+
+def _is_result(file: Shard, job: Job) -> bool:
+    return file.url.startswith(f"{job.destination}/")
+
+
+def _named_as_before(files: list[Shard], known: Iterable[PlannedShard]) -> list[Shard]:
+    """Names start from the folder that all sources share, so one more source would rename every shard."""
+    before = {shard.url: shard.file() for shard in known}
+    renamed = [
+        dataclasses.replace(file, name=old.name) if old and old.partitions == file.partitions else file
+        for file in files
+        for old in [before.get(file.url)]
+    ]
+    return renamed if len({file.name for file in renamed}) == len(files) else files
 
 
 def _unchanged(file: Shard, old: PlannedShard | None) -> bool:

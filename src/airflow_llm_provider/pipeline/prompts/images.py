@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from airflow_llm_provider.errors import InvalidJob, NotFound, RowFailed
+from airflow_llm_provider.errors import InvalidJob, NotFound, RowFailed, StorageError
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Message
 
@@ -52,6 +52,8 @@ def _fetch(storage: Storage, url: str) -> dict[str, Any]:
             return _inline(file.read(MAX_IMAGE_BYTES + 1), url)
     except (NotFound, InvalidJob) as error:
         raise RowFailed("invalid_input", str(error)) from error
+    except StorageError as error:
+        raise RowFailed("unavailable", str(error)) from error
 
 
 def _inline(data: bytes, name: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ Row = dict[str, Any]
 Ask = tuple[Request, ...] | Answer
 
 SKIPPED = Answer(finish_reason="skipped")
+_UNREADABLE = "\0unreadable"
 
 
 def columns_read(job: Questions) -> set[str] | None:
@@ -57,8 +58,13 @@ class Renderer:
         self._check_use()
 
     def rows(self, table: pa.Table) -> list[Row]:
-        rows: list[Row] = table.select(self._read).to_pylist()
-        return rows
+        table = table.select(self._read)
+        try:
+            return list(table.to_pylist())
+        except (OverflowError, ValueError) as error:  # Such as a date in the year 0.
+            if len(table) == 1:
+                return [{_UNREADABLE: f"The row holds a value that Python can't: {error}"}]
+            return self.rows(table[: len(table) // 2]) + self.rows(table[len(table) // 2 :])
 
     def render(self, rows: list[Row]) -> list[Ask]:
         """One entry for each row and sample."""
@@ -75,6 +81,8 @@ class Renderer:
             return Answer(error=RowError("invalid_input", str(error)))
 
     def _requests(self, row: Row) -> Ask:
+        if _UNREADABLE in row:
+            raise RowFailed("invalid_input", row[_UNREADABLE])
         mode = self._job.mode
         given, settings = batch_file.read_request(self._job, row) if self.from_batch_file else (self._prompt(row), {})
         if given is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -49,7 +50,9 @@ class Columns:
         arrays.append(pa.array([row_id(part.shard.name, part.start + number) for number in numbers], _TEXT))
         if self._samples > 1:
             arrays.append(pa.array(list(range(self._samples)) * len(rows), pa.int32()))
-        arrays += [pa.array([get(answer) for answer in answers], kind) for kind, get in self._results.values()]
+        for name, (kind, get) in self._results.items():
+            values = [get(answer) for answer in answers]
+            arrays.append(_vectors(values) if name == "embedding" else pa.array(values, kind))
         return pa.Table.from_arrays(arrays, schema=self.schema)
 
     def answers(self, table: pa.Table) -> list[Answer]:
@@ -88,10 +91,18 @@ def _result_columns(job: Job, renderer: Renderer) -> dict[str, Column]:
     if job.mode == "loglikelihood":
         columns["loglikelihoods"] = (pa.list_(pa.float64()), attrgetter("loglikelihoods"))
     if job.mode == "embedding":
-        columns["embedding"] = (pa.list_(pa.float32()), attrgetter("vector"))
+        columns["embedding"] = (pa.list_(pa.float32()), attrgetter("embedding"))
     if job.truncate_column:
         columns["input_truncated"] = (pa.bool_(), attrgetter("input_truncated"))
     return columns
+
+
+def _vectors(packed: list[bytes | None]) -> pa.Array:
+    """Straight from the bytes: as Python's floats, a part's vectors would take eight times the memory."""
+    offsets = list(itertools.accumulate((len(vector or b"") // 4 for vector in packed), initial=0))
+    values = pa.Array.from_buffers(pa.float32(), offsets[-1], [None, pa.py_buffer(b"".join(filter(None, packed)))])
+    missing = pa.array([vector is None for vector in packed], pa.bool_())
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=missing)
 
 
 def _carried(job: Job, source: pa.Schema) -> pa.Schema:

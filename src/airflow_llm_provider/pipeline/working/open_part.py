@@ -7,18 +7,15 @@ from collections.abc import Iterable
 from airflow_llm_provider.pipeline.reading import Rendered
 from airflow_llm_provider.pipeline.results.journal import Page
 from airflow_llm_provider.pipeline.results.plan import Plan, Seal
+from airflow_llm_provider.pipeline.sizes import share_of_block
 from airflow_llm_provider.types import Answer
-
-# A block is sorted and deduplicated within itself, and about two are in memory at a time.
-_BLOCK_BYTES, _BLOCK_ROWS = 64 << 20, 16_384
 
 
 class OpenPart:
-    def __init__(self, plan: Plan, read: Rendered, earlier: Iterable[Page]) -> None:
+    def __init__(self, plan: Plan, read: Rendered, earlier: Iterable[Page], answer_bytes: int) -> None:
         self.part, self.table = read.part, read.table
         self.seal = Seal(read.part.origin, read.key, plan.settings)
-        #: Its share of a block.
-        self.weight = max(read.size / _BLOCK_BYTES, len(read.asks) / _BLOCK_ROWS)
+        self.weight = share_of_block(len(read.asks), read.size, answer_bytes)
         self.answers: list[Answer | None] = [ask if isinstance(ask, Answer) else None for ask in read.asks]
         #: Results that needed no request, and that no earlier run had saved.
         self.unasked = {row for row, answer in enumerate(self.answers) if answer}

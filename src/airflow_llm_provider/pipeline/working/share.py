@@ -12,13 +12,13 @@ from airflow_llm_provider.errors import PlanReplaced
 from airflow_llm_provider.pipeline.context import Context
 from airflow_llm_provider.pipeline.planning.fingerprint import differences, fingerprint
 from airflow_llm_provider.pipeline.prompts.render import Renderer
-from airflow_llm_provider.pipeline.prompts.stamp import prompt_stamp
 from airflow_llm_provider.pipeline.reading import Rendered, read_tables, render_part
 from airflow_llm_provider.pipeline.results.columns import Columns
 from airflow_llm_provider.pipeline.results.counts import Counts, total
 from airflow_llm_provider.pipeline.results.destination import SUCCESS, Footer, is_final
 from airflow_llm_provider.pipeline.results.journal import Page, read_segments
 from airflow_llm_provider.pipeline.results.plan import Part, Plan
+from airflow_llm_provider.pipeline.sizes import answer_bytes
 from airflow_llm_provider.pipeline.working.open_part import OpenPart
 from airflow_llm_provider.threads import in_thread
 
@@ -34,8 +34,9 @@ class Share:
         self._context, self._plan = context, plan
         self.renderer = Renderer(job, plan.schema)
         self.columns = Columns(job, self.renderer, plan.schema)
+        self._answer_bytes = answer_bytes(job)
         planned = {**plan.fingerprint, **plan.prompt}
-        own = {**fingerprint(job, plan.weights, self.columns.carried), **prompt_stamp(job)}
+        own = {**fingerprint(job, plan.weights, self.columns.carried), **context.prompt.value}
         if change := next(differences(planned, own), None):
             raise PlanReplaced(f"The job has changed since it was planned: {change}. Run the plan task again.")
 
@@ -66,7 +67,7 @@ class Share:
         while ahead:
             for part, table in ahead.pop(0).result():
                 read = render_part(self._plan, self.renderer, part, table)
-                yield OpenPart(self._plan, read, self._earlier(part.name)), read
+                yield OpenPart(self._plan, read, self._earlier(part.name), self._answer_bytes), read
             ahead += itertools.islice(begun, 1)
 
     def clear(self) -> None:

@@ -1,0 +1,100 @@
+"""The manual's examples run, its links lead somewhere, and its reference names what the code has."""
+
+import ast
+import importlib
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import airflow.sdk
+import pytest
+import yaml
+
+from airflow_llm_provider import engines, operators, runtimes
+from airflow_llm_provider.evals import Eval
+from airflow_llm_provider.job import Job, parse_engine, parse_jobs
+from airflow_llm_provider.operators.batch import RENDERED, VERBATIM
+from tests.support import fake_engine
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def examples(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.fixture
+def fake_vllm(bench, monkeypatch):
+    """A `vllm` on PATH and a folder of reviews, for the examples that start an engine."""
+    program = bench.folder / "vllm"
+    program.write_text(f'#!/bin/sh\nexec {sys.executable} {fake_engine.__file__} "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(bench.folder), prepend=":")
+    monkeypatch.setenv("FAKE_ENGINE", bench.fake.env()["FAKE_ENGINE"])
+    monkeypatch.chdir(bench.folder)
+    bench.write({"text": ["Good."]}, "../reviews/a.parquet")
+
+
+def checked(task):
+    """Parse a task's arguments as `execute` would, with stand-ins for what other tasks give."""
+    context = {"ds": "2026-01-01", "params": {"preview": None}}
+    if isinstance(task, operators.EvaluateOperator):
+        given = {name: getattr(task, name, None) for name in Eval.model_fields} | {"results": "answers/", "as_of": None}
+        return Eval.parse({name: value for name, value in given.items() if value is not None})
+    task.render_template_fields(context)
+    return parse_jobs({name: getattr(task, name) for name in (*RENDERED, *VERBATIM)})
+
+
+@pytest.mark.parametrize("code", examples("python"))
+@pytest.mark.usefixtures("fake_vllm")
+def test_a_python_example_runs_and_what_it_builds_is_valid(code):
+    names = {name: getattr(module, name) for module in (engines, runtimes, operators) for name in module.__all__}
+    names |= {name: getattr(airflow.sdk, name) for name in ("DAG", "Asset", "task")}
+    names["answer"] = SimpleNamespace(output="answers/")
+    with airflow.sdk.DAG("example") as dag:
+        for statement in ast.parse(code).body:
+            if isinstance(statement, ast.Expr):
+                if isinstance(value := eval(ast.unparse(statement), names), engines.Engine):
+                    parse_engine(value)
+            else:
+                exec(ast.unparse(statement), names)
+    for task in dag.tasks:
+        if isinstance(task, operators.BatchInferenceOperator | operators.EvaluateOperator):
+            assert checked(task)
+
+
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_a_job_file_is_valid(text):
+    arguments = yaml.safe_load(text)
+    assert Eval.parse(arguments) if "scorer" in arguments else parse_jobs(arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_the_operator_and_the_job_have_the_same_arguments():
+    table = (ROOT / "docs/reference.md").read_text().partition("### Sampling")[0]
+    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == {*Job.model_fields, "jobs"} == {*RENDERED, *VERBATIM}
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("engines", "AzureML Engine FastDeploy JetStream LlamaCpp MII OpenAICompatible SGLang TGI Transformers VLLM"),
+        ("runtimes", "Docker Process Remote"),
+        ("operators", "BatchInferenceGroup BatchInferenceOperator EvaluateOperator"),
+        ("hooks", "EngineHook Server StorageHook"),
+        ("evals", "Eval evaluate"),
+    ],
+)
+def test_the_public_names(module, names):
+    assert set(importlib.import_module(f"airflow_llm_provider.{module}").__all__) == set(names.split())
