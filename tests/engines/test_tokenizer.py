@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from airflow_llm_provider.engines import MII, JetStream
+from airflow_llm_provider.engines import MII
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, RowFailed
 from airflow_llm_provider.models.tokenizer import load_tokenizer
 from airflow_llm_provider.runtimes import Process
@@ -67,9 +67,9 @@ def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(
     model = save_tokenizer(tmp_path, chat_template=None)
     bench.write(1)
     with pytest.raises(InvalidJob, match="not on this worker"):
-        bench.run(engine=JetStream(model=model, runtime=Process(venv="/none")), mode="completion")
+        bench.run(engine=MII(model=model, runtime=Process(venv="/none")), mode="completion")
     with pytest.raises(EngineRefused, match=r"has no chat template.*mode='completion'"):
-        bench.run(engine=JetStream(model=model, runtime=Process(venv="/none")))
+        bench.run(engine=MII(model=model, runtime=Process(venv="/none")))
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ def test_a_shard_that_changes_during_the_run_fails_it(bench):
             bench.write(2, "g.parquet")
         return row["prompt"]
 
-    with pytest.raises(StorageError, match=r"g\.parquet changed while the job ran"):
+    with pytest.raises(StorageError, match=r"g\.parquet. The file changed"):
         bench.run(prompt=rewrite_the_last_shard)
     assert not bench.succeeded
 
