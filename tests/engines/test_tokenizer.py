@@ -3,7 +3,7 @@ import json
 import pytest
 
 from airflow_llm_provider.engines import MII
-from airflow_llm_provider.errors import EngineRefused, InvalidJob, RowFailed
+from airflow_llm_provider.errors import EngineError, EngineRefused, RowFailed
 from airflow_llm_provider.models.tokenizer import load_tokenizer
 from airflow_llm_provider.runtimes import Process
 from tests.support.clients import BOS, END, save_tokenizer
@@ -66,10 +66,10 @@ def test_a_continuation_keeps_its_first_space(tmp_path):
 def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(tmp_path, bench):
     model = save_tokenizer(tmp_path, chat_template=None)
     bench.write(1)
-    with pytest.raises(InvalidJob, match="not on this worker"):
-        bench.run(engine=MII(model=model, runtime=Process(venv="/none")), mode="completion")
+    with pytest.raises(EngineError, match="exited with status 1"):
+        bench.run(engine=MII(model=model, runtime=Process(command=["false"])), mode="completion")
     with pytest.raises(EngineRefused, match=r"has no chat template.*mode='completion'"):
-        bench.run(engine=MII(model=model, runtime=Process(venv="/none")))
+        bench.run(engine=MII(model=model, runtime=Process(command=["false"])))
 
 
 @pytest.mark.parametrize(
