@@ -20,7 +20,7 @@ WORDS = [f"w{number:x}" for number in range(4096)]
 
 def write(folder, *shards):
     folder.mkdir()
-    if len(shards) == 1:  # Daft sends all of a file at once, and stalls on thousands of rows.
+    if len(shards) == 1:
         shards = [shards[0][start : start + 512] for start in range(0, len(shards[0]), 512)]
     for number, prompts in enumerate(shards):
         pq.write_table(pa.table({"prompt": prompts}), folder / f"{number:04}.parquet")
@@ -54,11 +54,11 @@ def cache(folder):
 
 def cpu(folder):
     """The difference between a small and a large run, which leaves the start-up out."""
-    sources = {rows: write(folder / f"cpu-{rows}", long_tailed(rows)) for rows in (1000, 3000, 41_000)}
+    sources = {rows: write(folder / f"cpu-{rows}", long_tailed(rows)) for rows in (200, 1000, 41_000)}
     for driver in (OURS, *PEERS):
-        rows = 41_000 if driver in (OURS, FLOOR) else 3000
-        small, large = (drive(driver, sources[count], count, slots=64)["cpu"] for count in (1000, rows))
-        yield "ms of CPU for one more row", driver, 1000 * (large - small) / (rows - 1000)
+        rows = 41_000 if driver in (OURS, FLOOR) else 1000
+        small, large = (drive(driver, sources[count], count, slots=64)["cpu"] for count in (200, rows))
+        yield "ms of CPU for one more row", driver, 1000 * (large - small) / (rows - 200)
 
 
 def memory(folder):

@@ -2,11 +2,7 @@
 
 import contextlib
 import json
-import os
-import shutil
 import socket
-import subprocess
-import tempfile
 import threading
 from types import SimpleNamespace
 
@@ -17,11 +13,11 @@ import pytest
 
 from airflow_llm_provider.storage import Storage
 from tests.support.airflow import PATIENCE, Airflow
+from tests.support.databases import BIN, postgres, running
 from tests.support.jobs import Bench, wait_for
 from tests.support.real import VENVS
 from tests.support.stores import free_ports, seaweedfs
 
-BIN = VENVS / "databases/bin"
 DAGS = """
 from datetime import timedelta
 
@@ -39,34 +35,6 @@ with DAG("mishaps"):
     BatchInferenceGroup(group_id="empty", workers=2, if_empty="skip", **job | dict(source="s3://lake/none", destination="s3://lake/empty"))
     BatchInferenceGroup(group_id="broken", workers=2, max_error_rate=0, **{broken!r})
 """
-
-
-@contextlib.contextmanager
-def running(command, port, **options):
-    def listening():
-        assert server.poll() is None, f"{command[0]} has exited."
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen(list(map(str, command)), **options) as server:
-        try:
-            wait_for(listening, what=command[0])
-            yield
-        finally:
-            server.terminate()
-
-
-@contextlib.contextmanager
-def postgres(port):
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"cwd": folder}
-        if os.geteuid() == 0:  # It refuses to run as root.
-            shutil.chown(folder, "nobody")
-            options["user"] = "nobody"
-        subprocess.run([BIN / "initdb", "-D.", "-Uairflow", "-Atrust", "-EUTF8", "--no-sync"], check=True, **options)
-        with running([BIN / "postgres", "-D.", "-F", "-k.", "-h127.0.0.1", f"-p{port}"], port, **options):
-            subprocess.run([BIN / "pg_isready", "-h127.0.0.1", f"-p{port}", "-Uairflow", "-dpostgres"])
-            yield f"airflow@127.0.0.1:{port}/postgres"
 
 
 @contextlib.contextmanager
@@ -130,7 +98,7 @@ def cluster(tmp_path_factory):
         env = {
             "AIRFLOW__CORE__EXECUTOR": "CeleryExecutor",
             "AIRFLOW__CORE__PARALLELISM": "8",
-            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"postgresql+psycopg://{database}",
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
             "AIRFLOW__CELERY__BROKER_URL": f"redis://127.0.0.1:{redis_port}/0",
             "AIRFLOW__CELERY__RESULT_BACKEND": f"redis://127.0.0.1:{redis_port}/1",
             "AIRFLOW__CELERY__OPERATION_TIMEOUT": "60",

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from airflow_llm_provider.storage import Storage
 from tests.support.fake_engine import answer_to
-from tests.support.stores import fault_proxy, moto_s3
+from tests.support.stores import fault_proxy, seaweedfs
 
 SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 1)), int(os.environ.get("CHAOS_FAULTS", 200))
 KINDS = {"kill before": 3, "kill after": 3, "terminate": 1, "deny": 2, "throttle": 1, "lose reply": 1, "kill engine": 1}
@@ -38,7 +38,7 @@ class Chaos:
                 return None
             if self.kind == "kill engine":
                 engines = self.bench.fake.survivors
-                if not engines:
+                if not (engines and self.bench.fake.requests):  # One that dies while loading fails the try.
                     return None
                 os.kill(engines[-1], signal.SIGKILL)
             elif self.kind in ("kill before", "kill after", "terminate"):
@@ -48,11 +48,12 @@ class Chaos:
         return None
 
 
-def test_after_any_fault_a_rerun_gives_every_row_once_beside_its_own_answer(bench):
+def test_after_any_fault_a_rerun_gives_every_row_once_beside_its_own_answer(bench, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     chance, struck = random.Random(SEED), Counter()
     command = [sys.executable, "-m", "tests.support.zygote"]
     with (
-        moto_s3() as store,
+        seaweedfs(bench.folder / "s3") as store,
         fault_proxy(store) as proxy,
         bench.fake.remote(delay=0.04, log_requests=False) as url,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as zygote,
@@ -62,7 +63,8 @@ def test_after_any_fault_a_rerun_gives_every_row_once_beside_its_own_answer(benc
 
         def attempt(chaos, **arguments):
             proxy.faults = chaos
-            engine = bench.fake.engine(delay=0.04, log_requests=False) if chaos.kind == "kill engine" else remote
+            bench.fake.forget()
+            engine = bench.fake.engine(delay=0.04) if chaos.kind == "kill engine" else remote
             job = bench.job(engine=engine, destination_conn_id="s3", max_concurrency=4, **arguments)
             print(
                 json.dumps({"job": job, "login": dataclasses.asdict(proxy.store.login)}), file=zygote.stdin, flush=True

@@ -12,7 +12,9 @@ import pytest
 
 from airflow_llm_provider.threads import in_thread
 from tests.support.airflow import PATIENCE, Airflow, Run
+from tests.support.databases import postgres
 from tests.support.jobs import MODEL, Bench, wait_for
+from tests.support.stores import free_ports
 
 TIMEOUT = 60
 WAYS = ("timeout", "exception", "SIGTERM", "SIGINT", "SIGKILL", "mark_failed", "clear")
@@ -196,8 +198,16 @@ class Night:
 
 
 @pytest.fixture(scope="module")
-def night(tmp_path_factory):
+def database():
+    """On SQLite, requests that come at once can lock each other out of the API server."""
+    with postgres(*free_ports(1)) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory, database):
     env = {
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
         "AIRFLOW__CORE__PARALLELISM": "7",
         "AIRFLOW_CONN_OTHER": json.dumps({"conn_type": "generic", "password": SECRETS["other"]}),
     }
@@ -330,10 +340,11 @@ def test_the_task_links_to_its_report(night):
     assert page == Path(night.bench("first").destination, "_report.html").read_bytes()
 
 
-def test_the_command_line_finds_a_connection_in_the_database(night, monkeypatch):
+def test_the_command_line_finds_a_connection_in_the_database(night, database, monkeypatch):
     bench = night.bench("command_line")
     prompts = bench.write(2)
     monkeypatch.setenv("AIRFLOW_HOME", str(night.airflow.home))
+    monkeypatch.setenv("AIRFLOW__DATABASE__SQL_ALCHEMY_CONN", database)
     engine = {"kind": "openai", "model": MODEL, "runtime": {"kind": "remote", "conn_id": "server"}}
     done = bench.cli("run", bench.job_file(engine=engine))
     assert done.returncode == 0, done.stderr

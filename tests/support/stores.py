@@ -221,6 +221,7 @@ def fault_proxy(store):
     A fault is None, an HTTP status, "drop" (never forwarded), "lose" (done, but not answered) or "cut" (half a body).
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Forwarder) as proxy:
+        proxy.socket.listen(128)  # With the default of 5, a burst of connections waits a second.
         proxy.upstream, proxy.store = store.port, store.at(proxy.server_port)
         proxy.faults, proxy.always, proxy.requests, proxy.bytes_sent = deque(), None, [], 0
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()

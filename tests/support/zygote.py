@@ -3,14 +3,18 @@
 It prints the fork's process id, and then its exit status.
 """
 
+import gc
 import json
 import os
 import sys
 import traceback
 
 import boto3
+import huggingface_hub.hf_api  # noqa: F401
 import pandas  # noqa: F401  pyarrow imports it on first use.
+import uvloop  # noqa: F401
 
+import airflow_llm_provider.storage.s3  # noqa: F401
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.pipeline.working import worker
@@ -20,7 +24,10 @@ from airflow_llm_provider.types import Login
 from airflow_llm_provider.wire import client_class
 
 worker.JOURNAL_SECONDS = 0.05  # A run lasts less than a second.
-boto3.session.Session()
+# Reads S3's description, and imports what a client needs.
+boto3.client("s3", endpoint_url="http://127.0.0.1:9", aws_access_key_id="none", aws_secret_access_key="none")
+
+gc.freeze()
 
 for line in sys.stdin:
     order = json.loads(line)
