@@ -41,7 +41,7 @@ class HttpClient(BaseClient):
             headers["Authorization"] = f"Bearer {endpoint.api_key}"
         self._session = aiohttp.ClientSession(
             # uvicorn closes idle connections after 5 s, so we let go of them first.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, happy_eyeballs_delay=None),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=60),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=headers,

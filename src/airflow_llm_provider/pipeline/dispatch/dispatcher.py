@@ -21,6 +21,8 @@ from airflow_llm_provider.types import Answer, Pool, RowError
 log = logging.getLogger(__name__)
 
 _EMBEDDING_ROWS, _EMBEDDING_CHARACTERS = 64, 100_000
+# Requests begun in one turn of the loop. Thousands at once would all connect before the first was sent.
+_BURST = 64
 
 
 class Dispatcher:
@@ -39,6 +41,7 @@ class Dispatcher:
         self._lanes: list[Lane] = []
         self._needed = asyncio.Event()
         self._warned_at = -math.inf
+        self._bursting = False
 
     @property
     def in_flight(self) -> int:
@@ -69,8 +72,14 @@ class Dispatcher:
 
     def pump(self) -> None:
         """Fill every free place. Work goes to whichever replica has room, so a faster one takes more."""
-        in_flight = self.in_flight
+        if self._bursting:
+            return
+        before = in_flight = self.in_flight
         while in_flight < self._cap:
+            if in_flight - before == _BURST:
+                self._bursting = True
+                asyncio.get_running_loop().call_soon(self._pump_on)
+                return
             free = [lane for lane in self._lanes if lane.has_room(bool(self._queue))]
             if not free:
                 return
@@ -97,6 +106,10 @@ class Dispatcher:
                 self._warned_at = time.monotonic()
                 log.warning("Requests are failing, and will be tried again. The latest: %s", failure)
         return delay or 0
+
+    def _pump_on(self) -> None:
+        self._bursting = False
+        self.pump()
 
     def _requeue(self, tickets: list[Ticket]) -> None:
         self._queue.extendleft(reversed(tickets))

@@ -23,6 +23,7 @@ class Window:
         self._wanted = max_concurrency or max_requests or FIRST
         self._admitted, self._step, self._steady_since = self._most, 1, 0.0
         self._gauged = max_requests is not None
+        self._full_at = 0
         self._climb = _Climb()
 
     @property
@@ -50,9 +51,11 @@ class Window:
         if load.waiting or (load.cache_usage or 0) > _CACHE_FULL:
             # Requests and answers in transit are in neither gauge. The bound keeps a stale reading harmless.
             in_transit = min(max(0, in_flight - running - load.waiting), running)
-            self._wanted = running + queue + in_transit
+            self._wanted, self._full_at = running + queue + in_transit, running
         else:
-            self._wanted = max(before, min(3 * running, 4 * in_flight))
+            # Near a size that was once too much, a leap would only open connections that then idle.
+            leap = running + queue if running < 1.25 * self._full_at else 2 * running + queue
+            self._wanted = max(before, min(leap, 4 * in_flight))
         self._wanted = min(self._wanted, self._most)
         return not load.waiting and (self._wanted > before or running < in_flight)
 
