@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import real_vllm, simulated
+from benchmarks.harness import PEERS
 from benchmarks.plot import plot
 
 SIMULATED = {
@@ -19,7 +20,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of: {', '.join([*SIMULATED, *REAL])}; by default all")
 parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, which the runs on real vLLM need")
 parser.add_argument("--plot", type=Path, help="where to write the chart of busy, cache and cpu")
+parser.add_argument("--without", action="append", default=[], choices=list(PEERS), help="a peer to leave out")
 arguments = parser.parse_args()
+for peer in arguments.without:
+    del PEERS[peer]
 names = arguments.names or [*SIMULATED, *REAL]
 if unknown := set(names) - {*SIMULATED, *REAL}:
     parser.error(f"there is no benchmark {unknown.pop()}")

@@ -135,10 +135,11 @@ class Engine:
         prompt = text_of(body)
         if prompt == "Hello":
             return self.reply(body, prompt) if time.monotonic() >= self.healthy_at else refusal(503, "loading")
-        if self.does.drop_reused and request.transport.get_extra_info("peername") in self.connections:
+        if self.does.drop_reused and request.transport in self.connections:
             request.transport.close()
             return web.Response()
-        self.connections.add(request.transport.get_extra_info("peername"))
+        if self.does.drop_reused:
+            self.connections.add(request.transport)
         if self.in_flight >= self.does.refuse_above:
             self.log("refusals", prompt)
             return refusal(429, "too many requests")

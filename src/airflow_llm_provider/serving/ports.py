@@ -21,11 +21,14 @@ _FIRST, _LAST, _BLOCK = 20_000, 29_000, 100
 def reserve(count: int) -> Iterator[int]:
     """The first of ``count`` free ports in a row. An engine binds minutes later, so a lock keeps other tasks off."""
     starts = list(range(_FIRST, _LAST, _BLOCK))
-    random.SystemRandom().shuffle(starts)
-    for start in starts:
+    chance = random.SystemRandom()
+    chance.shuffle(starts)
+    for block in starts:
+        # Anywhere in the block, since containers that share a network may not share the locks.
+        start = block + chance.randrange(max(1, _BLOCK - count))
         with contextlib.ExitStack() as locks:
-            blocks = [locks.enter_context(Lock(f"port-{first}")) for first in range(start, start + count, _BLOCK)]
-            if all(block.take() for block in blocks) and all(map(is_free, range(start, start + count))):
+            blocks = [locks.enter_context(Lock(f"port-{first}")) for first in range(block, start + count, _BLOCK)]
+            if all(lock.take() for lock in blocks) and all(map(is_free, range(start, start + count))):
                 yield start
                 return
     raise EngineError(f"No port is free between {_FIRST} and {_LAST}. Run fewer engines on this worker.")

@@ -39,16 +39,13 @@ class HttpClient(BaseClient):
         headers = {"Content-Type": "application/json", **endpoint.headers}
         if endpoint.api_key:
             headers["Authorization"] = f"Bearer {endpoint.api_key}"
-        self._session = aiohttp.ClientSession(
-            # uvicorn closes idle connections after 5 s, so we let go of them first.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, happy_eyeballs_delay=None),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=60),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers=headers,
-        )
+        # uvicorn closes idle connections after 5 s, so we let go of them first.
+        self._session = _session(headers, keepalive_timeout=4)
+        self._fresh = _session(headers, force_close=True)
 
     async def close(self) -> None:
         await self._session.close()
+        await self._fresh.close()
 
     async def healthy(self) -> bool:
         try:
@@ -120,8 +117,8 @@ class HttpClient(BaseClient):
         try:
             reply = await self._session.post(url, data=data, allow_redirects=False)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            # A server may close an idle connection just as it is reused. That is no fault of the row.
-            reply = await self._session.post(url, data=data, allow_redirects=False)
+            # A server may close an idle connection just as it is reused. The pool's next could be as stale.
+            reply = await self._fresh.post(url, data=data, allow_redirects=False)
         if reply.status == 200:
             return reply
         async with reply:
@@ -133,6 +130,15 @@ class HttpClient(BaseClient):
     def _unreachable(self, error: Exception) -> RowFailed:
         # A ClientResponseError's repr holds the request's headers, and so the key.
         return RowFailed("unavailable", f"{self.root} gave no reply: {str(error) or type(error).__name__}")
+
+
+def _session(headers: Mapping[str, str], **pooling: Any) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, happy_eyeballs_delay=None, **pooling),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=60),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=headers,
+    )
 
 
 def decode(data: bytes, shape: type[T]) -> T:
