@@ -36,7 +36,7 @@ class AzureMLClient(HttpClient):
         # A GET on the scoring URL would run the script.
         self.root = f"{address.scheme}://{address.netloc}"
         if self.engine.deployment:
-            self._session.headers["azureml-model-deployment"] = self.engine.deployment
+            self.set_header("azureml-model-deployment", self.engine.deployment)
         if unsent := self.engine.unsent_defaults():
             log.warning("AzureML's body has no place for %s, so the scoring script decides.", " or ".join(unsent))
 

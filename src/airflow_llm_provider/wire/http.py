@@ -43,6 +43,9 @@ class HttpClient(BaseClient):
         self._session = _session(headers, keepalive_timeout=4)
         self._fresh = _session(headers, force_close=True)
 
+    def set_header(self, name: str, value: str) -> None:
+        self._session.headers[name] = self._fresh.headers[name] = value
+
     async def close(self) -> None:
         await self._session.close()
         await self._fresh.close()

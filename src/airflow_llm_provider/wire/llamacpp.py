@@ -41,7 +41,7 @@ class LlamaCppClient(OpenAIClient):
         super().__init__(engine, endpoint)
         # Each open connection holds one of its few threads. Reading the gauges would keep the idle ones open in turn,
         # and requests on any further connection would wait for ever.
-        self._session.headers["Connection"] = "close"
+        self.set_header("Connection", "close")
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
