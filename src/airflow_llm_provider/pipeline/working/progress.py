@@ -71,17 +71,19 @@ class Progress:
                     if now[0] - logged[0] >= LOG_SECONDS:
                         logged = now
                         if bar.disable:
-                            log.info("%s, %s, %s.", self._done(), state, self._left(now[0]))
+                            log.info("%s, %s, %s.", self._done(), state, self._left(now[0], in_flight()))
             finally:
                 bar.update(self.counts.rows - bar.n)
 
     def _done(self) -> str:
         return f"{self.counts.rows:,} of {self._rows:,} rows ({self.counts.rows * 100 // self._rows}%)"
 
-    def _left(self, seconds: float) -> str:
+    def _left(self, seconds: float, in_flight: int) -> str:
         if not self.effort.new_rows:
             return "no answer yet"
-        return f"about {duration((self._rows - self.counts.rows) * seconds / self.effort.new_rows)} left"
+        # Rows in flight count as half done, or the first few answers of a wide window would promise hours.
+        done, left = self.effort.new_rows + in_flight / 2, self._rows - self.counts.rows - in_flight / 2
+        return f"about {duration(max(0, left) * seconds / done)} left"
 
 
 def duration(seconds: float) -> str:
