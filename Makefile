@@ -27,7 +27,7 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 test-real: .venv/.ready $(REAL)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadscope --durations 25 tests/real
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadscope --no-loadscope-reorder --durations 25 tests/real
 
 clean:
 	rm -rf .venv .venvs .demo
