@@ -17,11 +17,18 @@ with DAG("night"):
 """
 
 
-def test_the_tests_of_the_operators_and_hooks_pass():
-    files = [f"tests/operators/test_{name}.py" for name in ("batch", "group", "parsing")]
-    command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "tests/hooks"]
+def passes(*tests):
+    command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_tests_of_the_operators_and_hooks_pass():
+    passes(*(f"tests/operators/test_{name}.py" for name in ("batch", "group", "parsing")), "tests/hooks")
+
+
+def test_jobs_run_on_every_store_with_the_sdks_of_its_day():
+    passes("tests/real/test_stores.py", "-k", "test_a_job_reads_writes or test_a_missing or nothing_lands_later")
 
 
 def test_a_dag_runs_from_an_operator_through_a_group(bench):

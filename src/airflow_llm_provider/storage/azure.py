@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import shutil
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -13,7 +12,7 @@ import smart_open.azure
 from azure.core import MatchConditions, exceptions
 from azure.core.credentials import AzureSasCredential
 from azure.identity import ClientSecretCredential, DefaultAzureCredential
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, __version__
 
 from airflow_llm_provider.storage import base
 from airflow_llm_provider.storage.base import Entry, Fault
@@ -23,6 +22,8 @@ from airflow_llm_provider.types import Login
 # smart-open gives every upload the same block ids, so two writers of one blob stay apart only within one block.
 _BLOCK = 256 << 20
 _PASSED_ON = ("proxies", "connection_verify", "api_version")
+# Version 12.26, which Airflow 3.1.0 pins, doesn't know this option.
+_AS_STORED: dict[str, Any] = {} if __version__.startswith("12.26.") else {"decompress": False}
 
 # The SDK and smart-open log each request at INFO, which would bury a task's log.
 _requests_log = logging.getLogger(f"{__name__}.requests")
@@ -55,12 +56,12 @@ class Azure:
             part = {"offset": span.start, "length": len(span)}
             part |= {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
         blob = self._client.get_blob_client(place.bucket, place.key)
-        data: bytes = blob.download_blob(decompress=False, **part).readall()
+        data: bytes = blob.download_blob(**_AS_STORED, **part).readall()
         return data
 
     def put(self, place: Place, data: IO[bytes], size: int) -> None:
-        with smart_open.azure.open(place.bucket, place.key, "wb", client=self._client, min_part_size=_BLOCK) as file:
-            shutil.copyfileobj(data, file, 1 << 20)
+        writer = smart_open.azure.open(place.bucket, place.key, "wb", client=self._client, min_part_size=_BLOCK)
+        base.upload(data, writer)
 
     def delete(self, place: Place) -> None:
         self._client.get_blob_client(place.bucket, place.key).delete_blob()

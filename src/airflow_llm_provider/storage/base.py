@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, Protocol
 
@@ -76,6 +78,19 @@ class ObjectStore(Store, Protocol):
 
     def get(self, place: Place, span: range | None = None, version: str | None = None) -> bytes:
         """The whole object, or a span of one version of it."""
+
+
+def upload(data: IO[bytes], writer: Any) -> None:
+    """Copy to one of smart-open's writers, so that nothing lands after a failure."""
+    try:
+        shutil.copyfileobj(data, writer, 1 << 20)
+        writer.close()
+    except BaseException:
+        # Some would upload what they hold when they are collected, perhaps over newer content.
+        writer.close = lambda: None
+        with suppress(Exception):
+            writer.terminate()
+        raise
 
 
 def options(login: Login | None, conn_types: tuple[str, ...], unsupported: Iterable[str] = ()) -> dict[str, Any]:

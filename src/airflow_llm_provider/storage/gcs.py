@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-from contextlib import suppress
 from typing import IO, Any
 
 import google.api_core.exceptions
@@ -14,7 +12,6 @@ import google.auth.credentials
 import google.auth.exceptions
 import google.auth.impersonated_credentials
 import google.cloud.storage
-import google.cloud.storage.exceptions
 import google.oauth2.service_account
 import requests
 import smart_open.gcs
@@ -24,6 +21,11 @@ from airflow_llm_provider.storage import base
 from airflow_llm_provider.storage.base import Entry, Fault
 from airflow_llm_provider.storage.urls import Place
 from airflow_llm_provider.types import Login
+
+try:
+    from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+except ImportError:  # Version 2, which Airflow 3.1.0 pins.
+    from google.resumable_media import DataCorruption, InvalidResponse
 
 _ONE_TRY: dict[str, Any] = {"timeout": (base.CONNECT_TIMEOUT, base.READ_TIMEOUT), "retry": None}
 _KEYS = ("key_path", "keyfile_dict", "credential_config_file", "is_anonymous")
@@ -70,15 +72,8 @@ class GCS:
         return data
 
     def put(self, place: Place, data: IO[bytes], size: int) -> None:
-        file: Any = smart_open.gcs.open(place.bucket, place.key, "wb", client=self._client, blob_open_kwargs=_ONE_TRY)
-        try:
-            shutil.copyfileobj(data, file, 1 << 20)
-            file.close()
-        except BaseException:
-            # Left open, the writer would upload what it holds when it is collected, perhaps over newer content.
-            with suppress(Exception):
-                file._buffer.close()
-            raise
+        writer = smart_open.gcs.open(place.bucket, place.key, "wb", client=self._client, blob_open_kwargs=_ONE_TRY)
+        base.upload(data, writer)
 
     def delete(self, place: Place) -> None:
         self._blob(place).delete(**_ONE_TRY)
@@ -86,9 +81,9 @@ class GCS:
     def judge(self, error: BaseException) -> Fault | None:
         if isinstance(error, google.api_core.exceptions.GoogleAPICallError):
             return Fault.of_status(error.code)
-        if isinstance(error, google.cloud.storage.exceptions.InvalidResponse):
+        if isinstance(error, InvalidResponse):
             return Fault.of_status(error.response.status_code)
-        if isinstance(error, google.cloud.storage.exceptions.DataCorruption):
+        if isinstance(error, DataCorruption):
             return Fault.BUSY
         if isinstance(
             error,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from typing import IO, Any
 
 import boto3
@@ -56,10 +55,9 @@ class S3:
             body.close()
 
     def put(self, place: Place, data: IO[bytes], size: int) -> None:
-        with smart_open.s3.open(
-            place.bucket, place.key, "wb", client=self._client, multipart_upload=size > _ONE_REQUEST
-        ) as file:
-            shutil.copyfileobj(data, file, 1 << 20)
+        in_parts = size > _ONE_REQUEST
+        writer = smart_open.s3.open(place.bucket, place.key, "wb", client=self._client, multipart_upload=in_parts)
+        base.upload(data, writer)
 
     def delete(self, place: Place) -> None:
         self._client.delete_object(Bucket=place.bucket, Key=place.key)
