@@ -20,9 +20,10 @@ QUESTION = "What is the capital of ${country}?"
 def server(tmp_path_factory):
     adapter = tmp_path_factory.mktemp("lora") / "noise"
     subprocess.run([VENVS / "vllm/bin/python", "-m", "tests.support.make_adapter", adapter], check=True)
-    tools = ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
-    tools += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with EngineHook(real_vllm(max_model_len=256, adapters={"noise": str(adapter)}, args=tools)).serve() as server:
+    grammar = {"backend": "xgrammar", "disable_any_whitespace": True, "enable_in_reasoning": True}
+    args = ["--structured-outputs-config", json.dumps(grammar), "--reasoning-parser", "olmo3"]
+    args += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with EngineHook(real_vllm(max_model_len=256, adapters={"noise": str(adapter)}, args=args)).serve() as server:
         yield server
 
 
@@ -89,6 +90,14 @@ class TestChatModel:
         (row,) = run({"tools": [tool], "tool_choice": choice, "max_tokens": 60})
         assert row["llm_tool_calls"][0]["name"] == "weather"
         Capital.model_validate_json(row["llm_tool_calls"][0]["arguments"])
+
+    def test_reasoning_has_a_column(self, run, bench):
+        bench.write({"country": ["France"]})
+        # This model doesn't think by itself, so a grammar makes it.
+        thinking = {"structured_outputs": {"regex": "<think>Easy</think>(Paris|Rome)"}}
+        (row,) = run({"extra_body": thinking, "max_tokens": 40}, prompt=QUESTION)
+        assert row["llm_reasoning"] == "Easy"
+        assert row["llm_response"] in ("Paris", "Rome")
 
     def test_a_long_document_is_cut_to_the_context(self, run, bench):
         bench.write({"doc": ["Short.", "A line of text. " * 20_000]})
