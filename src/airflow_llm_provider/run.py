@@ -36,23 +36,15 @@ async def run(jobs: Sequence[Job], logins: Logins) -> list[Summary]:
     drafts = await off_loop(planner.plan, contexts, partial(identify, engine, logins))
     plans = [draft.plan if draft else None for draft in drafts]
     async with _pool(jobs, logins, plans) as pool:
-
-        async def complete(context: Context, plan: Plan | None) -> Summary:
-            effort = await _work(context, plan, pool, last=context is contexts[-1])
-            return await off_loop(finish, context, plan, [effort])
-
-        return await _each(complete, contexts, plans)
+        return await _each(partial(_work_and_finish, pool, contexts[-1]), contexts, plans)
 
 
 async def run_on(pool: EnginePool, jobs: Sequence[Job], logins: Logins) -> list[Summary]:
     """Run the jobs on a model that is loaded, and leave it so."""
     contexts = [Context(job, logins) for job in jobs]
     drafts = await off_loop(planner.plan, contexts, lambda: pool.weights, loaded=True)
-
-    async def complete(context: Context, plan: Plan | None) -> Summary:
-        return await off_loop(finish, context, plan, [await _work(context, plan, pool, last=False)])
-
-    return await _each(complete, contexts, [draft.plan if draft else None for draft in drafts])
+    plans = [draft.plan if draft else None for draft in drafts]
+    return await _each(partial(_work_and_finish, pool, None), contexts, plans)
 
 
 async def plan_shares(jobs: Sequence[Job], logins: Logins, workers: int) -> tuple[list[str | None], list[int]]:
@@ -92,6 +84,11 @@ async def finish_shares(
         return await off_loop(finish, context, plan, efforts)
 
     return await _each(conclude, contexts, plans)
+
+
+async def _work_and_finish(pool: EnginePool, last: Context | None, context: Context, plan: Plan | None) -> Summary:
+    effort = await _work(context, plan, pool, last=context is last)
+    return await off_loop(finish, context, plan, [effort])
 
 
 async def _work(

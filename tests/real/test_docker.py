@@ -15,8 +15,8 @@ import pytest
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.job import parse_engine
 from airflow_llm_provider.runtimes import Docker
+from airflow_llm_provider.serving.containers.launcher import DockerLauncher
 from airflow_llm_provider.serving.devices import Lease
-from airflow_llm_provider.serving.docker import DockerLauncher
 from airflow_llm_provider.serving.dry_run import sample_site
 from airflow_llm_provider.serving.hardware import Device
 from airflow_llm_provider.serving.local import LocalReplica

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from airflow_llm_provider.errors import InvalidInput, nearest
 from airflow_llm_provider.evals.extract import without_thinking
+from airflow_llm_provider.tables import without_nulls
 
 #: ``failed`` is the engine's doing. The rest are the model's.
 Status = Literal["answered", "failed", "invalid", "cut_off", "empty"]
@@ -147,7 +148,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, bool | dict | list):
-        return json.dumps(_without_nulls(value), ensure_ascii=False, sort_keys=True, default=str)
+        return json.dumps(without_nulls(value), ensure_ascii=False, sort_keys=True, default=str)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
@@ -155,13 +156,6 @@ def some(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(repr(name[:80]) for name in listed[:most]) + more
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives every object the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _match(name: str, known: list[str]) -> str | None:

@@ -11,12 +11,14 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_llm_provider.errors import EvalGateFailed, InvalidJob
-from airflow_llm_provider.evals import folder, report, results, wording
+from airflow_llm_provider.evals import folder, results, wording
 from airflow_llm_provider.evals.answers import Answers, some
 from airflow_llm_provider.evals.measure import Scored
 from airflow_llm_provider.evals.night import Baseline, Night
 from airflow_llm_provider.evals.pairing import pair, question_columns
+from airflow_llm_provider.evals.report.page import render
 from airflow_llm_provider.evals.spec import Eval
+from airflow_llm_provider.pipeline.results.destination import PLAN
 from airflow_llm_provider.storage import Storage, join, normalise
 from airflow_llm_provider.types import Login
 
@@ -48,7 +50,7 @@ def run(spec: Eval, logins: Mapping[str, Login]) -> dict[str, Any]:
         "columns": asdict(answers.columns),
         "notes": notes,
     }
-    page = report.render(night, summary, [each.summary for each in earlier], asked)
+    page = render(night, summary, [each.summary for each in earlier], asked)
     folder.save(storage, destination, _scored_rows(night), page, summary)
 
     _log(night, summary)
@@ -64,7 +66,7 @@ def _check_destination(storage: Storage, spec: Eval, destination: str) -> None:
                 f"{destination} is both the destination and the {option}, so each run would replace what it is to be "
                 "compared with. Give each run a destination of its own, such as one that ends in the date."
             )
-    if storage.stat(join(destination, "_plan.json")):
+    if storage.stat(join(destination, PLAN)):
         raise InvalidJob(f"{destination} holds a batch job's results. Give the eval a destination of its own.")
 
 

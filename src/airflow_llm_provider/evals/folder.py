@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -15,6 +14,7 @@ from airflow_llm_provider.errors import InvalidInput, NotFound
 from airflow_llm_provider.evals.answers import Answers, Columns
 from airflow_llm_provider.storage import Storage, join
 from airflow_llm_provider.tables import read_table
+from airflow_llm_provider.threads import in_parallel
 
 FORMAT_VERSION = 1
 SCORES, REPORT, SUMMARY = "scores.parquet", "_report.html", "_summary.json"
@@ -58,8 +58,7 @@ def history(storage: Storage, url: str) -> list[Saved]:
     """The evals at any depth below a folder, oldest first. A name that starts with ``_`` or ``.`` hides one."""
     folders = [entry.url.rpartition("/")[0] for entry in storage.list(url) if entry.url.endswith(f"/{SUMMARY}")]
     visible = [folder for folder in folders if is_below(folder, url)]
-    with ThreadPoolExecutor(16) as pool:
-        return sorted(pool.map(lambda folder: load(storage, folder), visible), key=lambda each: (each.as_of, each.url))
+    return sorted(in_parallel(lambda folder: load(storage, folder), visible), key=lambda each: (each.as_of, each.url))
 
 
 def last_standard(earlier: Iterable[Saved]) -> Saved | None:

@@ -8,6 +8,8 @@ from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from airflow_llm_provider.evals import folder
 from airflow_llm_provider.evals.answers import Answers, Columns
 from airflow_llm_provider.evals.spec import Eval
+from airflow_llm_provider.job.job import PREVIEW_FOLDER
+from airflow_llm_provider.pipeline.results.destination import PLAN, SUCCESS
 from airflow_llm_provider.storage import Storage, join, normalise
 from airflow_llm_provider.tables import describe, find_shards, read_table
 
@@ -36,9 +38,9 @@ def read(storage: Storage, spec: Eval) -> Answers:
 
 def _check_whole(storage: Storage, source: str, files: list[str]) -> None:
     """A batch job that hasn't finished leaves a folder that reads as a table, without some of its rows."""
-    if source.endswith("/_preview") or not any(folder.is_below(file, source) for file in files):
+    if source.endswith(f"/{PREVIEW_FOLDER}") or not any(folder.is_below(file, source) for file in files):
         return
-    if storage.stat(join(source, "_plan.json")) and not storage.stat(join(source, "_SUCCESS")):
+    if storage.stat(join(source, PLAN)) and not storage.stat(join(source, SUCCESS)):
         raise InvalidInput(f"The batch job that writes {source} hasn't finished: there is no _SUCCESS. Run it again.")
 
 

@@ -17,6 +17,10 @@ def logins(conn_ids: Iterable[str]) -> dict[str, Login]:
     return {conn_id: _login(conn_id) for conn_id in set(conn_ids)}
 
 
+def login_for(conn_id: str | None) -> Login | None:
+    return _login(conn_id) if conn_id else None
+
+
 def _login(conn_id: str) -> Login:
     try:
         found = _connection(conn_id)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseHook
 
-from airflow_llm_provider.hooks.connections import logins
+from airflow_llm_provider.errors import NoRows
+from airflow_llm_provider.hooks.connections import login_for
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -36,7 +37,6 @@ class StorageHook(BaseHook):
     def read_batches(self, url: Location) -> Iterator[pa.RecordBatch]:
         """The rows of a file, folder or glob, streamed in one schema, as a job's ``source`` would read them."""
         from airflow_llm_provider import tables
-        from airflow_llm_provider.errors import NoRows
 
         if not (shards := tables.find_shards(self._storage, [os.fspath(url)])):
             raise NoRows(f"There is no file in {url}. Check the path.")
@@ -51,4 +51,4 @@ class StorageHook(BaseHook):
     def _storage(self) -> Storage:
         from airflow_llm_provider.storage import Storage
 
-        return Storage(logins([self.conn_id])[self.conn_id] if self.conn_id else None)
+        return Storage(login_for(self.conn_id))

@@ -18,6 +18,15 @@ from airflow_llm_provider.options import Options, check_keys
 from airflow_llm_provider.types import Mode
 
 PREVIEW_FOLDER = "_preview"
+_MERGED = ("sampling", "prompt_vars")
+_FEATURES = {"response_schema", "truncate_column", "image_columns"}
+_ONLY_IN_MODES = {
+    "system": ["chat"],
+    "image_columns": ["chat"],
+    "samples": ["chat", "completion"],
+    "response_schema": ["chat", "completion"],
+    "choices_column": ["loglikelihood"],
+}
 
 
 def _location(value: object) -> str:
@@ -97,16 +106,6 @@ class Questions(Options):
         return self
 
 
-_FEATURES = {"response_schema", "truncate_column", "image_columns"}
-_ONLY_IN_MODES = {
-    "system": ["chat"],
-    "image_columns": ["chat"],
-    "samples": ["chat", "completion"],
-    "response_schema": ["chat", "completion"],
-    "choices_column": ["loglikelihood"],
-}
-
-
 class Job(Questions):
     """Questions, with where the rows come from and where the answers go."""
 
@@ -172,6 +171,3 @@ def parse_jobs(arguments: Mapping[str, Any]) -> list[Job]:
     if twice := next((folder for folder in destinations if destinations.count(folder) > 1), None):
         raise InvalidJob(f"Two jobs have the destination {twice}. Give each its own.")
     return jobs
-
-
-_MERGED = ("sampling", "prompt_vars")

@@ -168,7 +168,7 @@ class BatchInferenceOperator(ProviderOperator):
         if not ran:
             raise AirflowSkipException("The source has no rows.")
         xcom = summaries if vars(self)["jobs"] else summaries[0]
-        publishing.report(context, ran[0][0], self._logins)
+        publishing.report(self, context, ran[0][0], self._logins)
         if any(job.preview for job, _ in ran):
             self.outlets = []  # Airflow records an event for each outlet of a task that succeeds.
         else:

@@ -106,7 +106,7 @@ class EvaluateOperator(ProviderOperator):
                 summary, failure = dict(error.summary), EvalGateFailed(str(error), error.summary, error.report)
             xcom = {key: value for key, value in summary.items() if key != "groups"}
             if "ti" in context:  # Not in a test that calls ``execute({})``.
-                push_report(context, summary["report"], found.get(spec.destination_conn_id or ""))
+                push_report(self, context, summary["report"], found.get(spec.destination_conn_id or ""))
                 if failure:
                     context["ti"].xcom_push("return_value", xcom)
                     failure.link = page_url(context["ti"])

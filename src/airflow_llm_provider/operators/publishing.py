@@ -14,9 +14,10 @@ from airflow_llm_provider.errors import StorageError
 from airflow_llm_provider.operators.report_link import FILE_NAME, push_report
 
 if TYPE_CHECKING:
-    from airflow.sdk import BaseOperator, Context
+    from airflow.sdk import Context
 
     from airflow_llm_provider.job import Job
+    from airflow_llm_provider.operators.base import ProviderOperator
     from airflow_llm_provider.types import Login
 
 log = logging.getLogger(__name__)
@@ -28,16 +29,16 @@ def asset_events(context: Context, outlets: Sequence[Any], xcom: Any) -> None:
             context["outlet_events"][outlet].extra = {"jobs": xcom} if isinstance(xcom, list) else xcom
 
 
-def report(context: Context, job: Job, logins: Mapping[str, Login]) -> None:
+def report(task: ProviderOperator, context: Context, job: Job, logins: Mapping[str, Login]) -> None:
     if "ti" not in context:  # A test that calls ``execute({})``.
         return
     try:
-        push_report(context, f"{job.folder}/{FILE_NAME}", logins.get(job.destination_conn_id or ""))
+        push_report(task, context, f"{job.folder}/{FILE_NAME}", logins.get(job.destination_conn_id or ""))
     except StorageError as error:
         log.warning("The results are complete, but the task can't link to their report: %s", error)
 
 
-def metrics(task: BaseOperator, summaries: Sequence[dict[str, Any]]) -> None:
+def metrics(task: ProviderOperator, summaries: Sequence[dict[str, Any]]) -> None:
     try:
         from airflow.sdk.observability.stats import Stats
     except ImportError:  # Airflow 3.1

@@ -8,11 +8,11 @@ from urllib.parse import quote, urlencode
 
 from airflow.configuration import conf
 from airflow.sdk import BaseOperatorLink
-from airflow.sdk.execution_time.xcom import XCom
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_llm_provider.operators.base import ProviderOperator
     from airflow_llm_provider.types import Login
 
 XCOM_KEY = "report"
@@ -28,7 +28,8 @@ class ReportLink(BaseOperatorLink):
         return "Report"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        return page_url(ti_key) if XCom.get_value(ti_key=ti_key, key=XCOM_KEY) else ""
+        """Airflow asks as the task ends, in its process. A look-up of a missing XCom would log an error."""
+        return page_url(ti_key) if operator.has_report else ""
 
 
 def page_url(ti: Any) -> str:
@@ -37,7 +38,7 @@ def page_url(ti: Any) -> str:
     return f"{base}{URL_PREFIX}/{quote(ti.dag_id)}/{quote(ti.task_id)}?{query}"
 
 
-def push_report(context: Context, url: str, login: Login | None) -> None:
+def push_report(task: ProviderOperator, context: Context, url: str, login: Login | None) -> None:
     """Let the Dag's readers open the ``_report.html`` that this task has just written.
 
     The digest is what entitles them. Whoever can edit an XCom can name any file, but can't know the digest of one
@@ -47,3 +48,4 @@ def push_report(context: Context, url: str, login: Login | None) -> None:
 
     digest = hashlib.sha256(Storage(login).read(url)).hexdigest()
     context["ti"].xcom_push(XCOM_KEY, {"url": url, "conn_id": login.conn_id if login else None, "sha256": digest})
+    task.has_report = True

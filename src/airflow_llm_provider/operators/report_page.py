@@ -15,8 +15,8 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from sqlalchemy import select
 
 from airflow_llm_provider.errors import ProviderError
-from airflow_llm_provider.evals.policy import POLICY
-from airflow_llm_provider.hooks.connections import logins
+from airflow_llm_provider.evals.report.policy import POLICY
+from airflow_llm_provider.hooks.connections import login_for
 from airflow_llm_provider.operators.report_link import FILE_NAME, XCOM_KEY
 from airflow_llm_provider.storage import Storage
 
@@ -75,7 +75,7 @@ def report(dag_id: str, task_id: str, run_id: str, map_index: int = -1) -> HTMLR
 def _read(pointer: Pointer) -> bytes:
     if not pointer.url.endswith(f"/{FILE_NAME}"):
         raise ValueError(f"its name isn't {FILE_NAME}")
-    storage = Storage(logins([pointer.conn_id])[pointer.conn_id] if pointer.conn_id else None, patience=5)
+    storage = Storage(login_for(pointer.conn_id), patience=5)
     if not (entry := storage.stat(pointer.url)) or entry.size > MAX_BYTES:
         raise ValueError(f"there is no file of up to {MAX_BYTES >> 20} MB at its address")
     with storage.open(pointer.url, entry=entry) as file:

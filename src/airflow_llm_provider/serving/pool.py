@@ -142,7 +142,7 @@ def _launcher(engine: Engine, logins: Mapping[str, Login], hardware: Hardware) -
 
 
 def _docker(engine: Engine, logins: Mapping[str, Login], accelerator: Accelerator) -> Launcher:
-    from airflow_llm_provider.serving.docker import DockerLauncher  # It needs an extra.
+    from airflow_llm_provider.serving.containers.launcher import DockerLauncher  # It needs an extra.
 
     return DockerLauncher(engine, logins, accelerator)
 

@@ -19,7 +19,8 @@ from airflow_llm_provider.tables.shards import Layout
 Row = dict[str, Any]
 
 _decode = msgspec.json.Decoder().decode
-_BATCH_KEYS = {"custom_id", "url", "body"}
+#: Of a row in an OpenAI batch file.
+BATCH_FILE_COLUMNS = {"custom_id", "url", "body"}
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -70,7 +71,7 @@ def _rows(file: IO[str], url: str, skip: int) -> Iterator[tuple[Row, int]]:
     for value, size, line in _values(file, url, skip):
         if type(value) is not dict:
             raise InvalidInput(f'Line {line:,} of {url} is not a JSON object. Write each row as {{"column": value}}.')
-        if "custom_id" in value and value.keys() >= _BATCH_KEYS and not isinstance(value["body"], str | None):
+        if "custom_id" in value and value.keys() >= BATCH_FILE_COLUMNS and not isinstance(value["body"], str | None):
             # As a struct, each request would gain the others' options as nulls.
             value["body"] = msgspec.json.encode(value["body"]).decode()
         yield value, size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -90,6 +91,13 @@ def _columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
         for key, value in each.items():
             sparse[key].append(value)
     return sparse
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each struct every field that any of its neighbours has."""
+    if isinstance(value, Mapping):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def to_array(values: list[Any], kind: pa.DataType) -> pa.Array:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from airflow_llm_provider.types import Load
-from airflow_llm_provider.wire.http import gauges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,7 @@ class Gauges:
     cache_usage: str | None = None
 
     def read(self, page: bytes | None) -> Load | None:
-        found = gauges(page or b"", tuple(filter(None, (self.running, self.waiting, self.cache_usage, *self.tokens))))
+        found = _samples(page or b"", tuple(filter(None, (self.running, self.waiting, self.cache_usage, *self.tokens))))
         if self.running not in found:
             return None
         return Load(
@@ -27,3 +29,15 @@ class Gauges:
             cache_usage=found.get(self.cache_usage or ""),
             tokens=sum(found.get(name, 0) for name in self.tokens),
         )
+
+
+def _samples(page: bytes, names: tuple[str, ...]) -> dict[str, float]:
+    """The named Prometheus samples, each summed over its labels."""
+    # The parser is slow, and vLLM's page has about a thousand lines.
+    wanted = "\n".join(line for line in page.decode(errors="replace").splitlines() if line.startswith(names))
+    sums: dict[str, float] = {}
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            if sample.name in names and math.isfinite(sample.value):
+                sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return sums

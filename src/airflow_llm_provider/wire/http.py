@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 from airflow_llm_provider.engines.base import Engine
 from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed
@@ -165,15 +163,3 @@ def error_message(data: bytes) -> str:
     while isinstance(found, dict) and (inner := found.get("error") or found.get("message") or found.get("detail")):
         found = inner
     return str(found)[:1000]
-
-
-def gauges(page: bytes, names: tuple[str, ...]) -> dict[str, float]:
-    """The named Prometheus samples, each summed over its labels."""
-    # The parser is slow, and vLLM's page has about a thousand lines.
-    wanted = "\n".join(line for line in page.decode(errors="replace").splitlines() if line.startswith(names))
-    sums: dict[str, float] = {}
-    for family in text_string_to_metric_families(wanted):
-        for sample in family.samples:
-            if sample.name in names and math.isfinite(sample.value):
-                sums[sample.name] = sums.get(sample.name, 0) + sample.value
-    return sums

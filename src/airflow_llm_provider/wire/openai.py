@@ -16,6 +16,7 @@ from airflow_llm_provider.wire.http import HttpClient, decode
 from airflow_llm_provider.wire.openai_replies import Embeddings, Reply
 
 _ROUTES = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
+_PROMPT_KEYS = {"chat": "messages", "completion": "prompt", "loglikelihood": "prompt", "embedding": "input"}
 _WRONG_MODEL = re.compile(r"pinned to|(invalid|unknown) model|model \S+ (does not exist|not found)", re.IGNORECASE)
 _NO_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set|not have a chat template")
 
@@ -75,9 +76,6 @@ class OpenAIClient(HttpClient):
         if _NO_TEMPLATE.search(message):
             return EngineRefused(f'{self.model} has no chat template ({message}). Use mode="completion".')
         return super().failure(404 if status == 400 and _WRONG_MODEL.search(message) else status, message, headers)
-
-
-_PROMPT_KEYS = {"chat": "messages", "completion": "prompt", "loglikelihood": "prompt", "embedding": "input"}
 
 
 def _packed(vector: str | list[float | None]) -> bytes:

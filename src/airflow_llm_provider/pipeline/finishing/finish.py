@@ -18,7 +18,7 @@ from airflow_llm_provider.pipeline.finishing.summary import Summary, log_summary
 from airflow_llm_provider.pipeline.prompts.render import Renderer
 from airflow_llm_provider.pipeline.results.columns import Columns
 from airflow_llm_provider.pipeline.results.counts import Counts, total
-from airflow_llm_provider.pipeline.results.destination import MANIFEST, REPORT, SUCCESS, Footer
+from airflow_llm_provider.pipeline.results.destination import MANIFEST, REPORT, SUCCESS, Footer, accepted
 from airflow_llm_provider.pipeline.results.journal import segment_names
 from airflow_llm_provider.pipeline.results.plan import Plan, Seal
 from airflow_llm_provider.pipeline.working.progress import Effort
@@ -37,7 +37,7 @@ def finish(context: Context, plan: Plan | None, efforts: Sequence[Effort]) -> Su
     destination.check_plan()
     files = destination.files()
     footers = destination.footers(files)
-    right = {name: footer for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
+    right = accepted(plan, footers)
     if missing := [name for name in plan.parts if name not in right]:
         raise StorageError(
             f"{len(missing):,} of the {len(plan.parts):,} parts in {destination.url} are missing or out of date, such "
@@ -51,10 +51,10 @@ def finish(context: Context, plan: Plan | None, efforts: Sequence[Effort]) -> Su
 
     summary = summarise(job, counts, efforts)
     earlier = destination.read_json(MANIFEST, dict[str, Any]) or {}
-    versions = (*(effort.engine_version for effort in efforts), None if summary["new_rows"] else earlier.get(_VERSION))
+    versions = [effort.engine_version for effort in efforts] if summary["new_rows"] else [earlier.get("engine_version")]
     manifest = {
         **summary,
-        _VERSION: next(filter(None, versions), None),
+        "engine_version": next(filter(None, versions), None),
         "revision": plan.weights,
         "errors": counts.errors,
         "finished_at": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -70,9 +70,6 @@ def finish(context: Context, plan: Plan | None, efforts: Sequence[Effort]) -> Su
         destination.write(SUCCESS, b"")
     log_summary(summary, counts)
     return summary
-
-
-_VERSION = "engine_version"
 
 
 def _no_rows(context: Context, plan: Plan) -> pa.Table:

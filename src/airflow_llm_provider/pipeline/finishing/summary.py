@@ -24,6 +24,8 @@ Summary = dict[str, Any]
 
 _MANY_CUT_OFF = 0.05
 _PREVIEWED = 20
+_COUNTED = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
+_SUMMED = ("new_rows", "new_tokens", "cached_tokens", "duplicates", "retries", "restarts")
 
 
 def summarise(job: Job, counts: Counts, efforts: Sequence[Effort]) -> Summary:
@@ -44,10 +46,6 @@ def summarise(job: Job, counts: Counts, efforts: Sequence[Effort]) -> Summary:
         "run_seconds": longest("run_seconds"),
         "accelerator_hours": round(summed("accelerator_seconds") / 3600, 4),
     }
-
-
-_COUNTED = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
-_SUMMED = ("new_rows", "new_tokens", "cached_tokens", "duplicates", "retries", "restarts")
 
 
 def log_summary(summary: Summary, counts: Counts) -> None:

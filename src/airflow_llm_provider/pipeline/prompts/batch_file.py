@@ -15,7 +15,6 @@ from airflow_llm_provider.job.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
-COLUMNS = {"custom_id", "url", "body"}
 _ROUTES = {"chat": "/chat/completions", "completion": "/v1/completions", "embedding": "/embeddings"}
 _PROMPTS = {"chat": "messages", "completion": "prompt", "embedding": "input"}
 # These say how to deliver or file an answer, and not what it is.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from airflow_llm_provider.errors import RowFailed
+from airflow_llm_provider.tables import without_nulls
 from airflow_llm_provider.types import Message
 
 
@@ -34,10 +34,3 @@ def with_system(system: str, messages: list[Message]) -> list[Message]:
     if first["role"] == "system" and isinstance(first.get("content"), str):
         return [{**first, "content": f"{system}\n\n{first['content']}"}, *rest]
     return [{"role": "system", "content": system}, *messages]
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each struct every field that any of its neighbours has."""
-    if isinstance(value, Mapping):
-        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

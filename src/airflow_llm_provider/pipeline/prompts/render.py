@@ -13,9 +13,10 @@ from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.job import Questions
 from airflow_llm_provider.pipeline.prompts import batch_file
 from airflow_llm_provider.pipeline.prompts.images import with_images
-from airflow_llm_provider.pipeline.prompts.messages import as_messages, holds_messages, with_system, without_nulls
+from airflow_llm_provider.pipeline.prompts.messages import as_messages, holds_messages, with_system
 from airflow_llm_provider.pipeline.prompts.structured import Structure
 from airflow_llm_provider.pipeline.prompts.template import Template, find_column, folded, mentioned, require_column
+from airflow_llm_provider.tables import BATCH_FILE_COLUMNS, without_nulls
 from airflow_llm_provider.types import Answer, Message, Request, RowError
 
 Row = dict[str, Any]
@@ -30,7 +31,7 @@ def columns_read(job: Questions) -> set[str] | None:
     """The folded names of the columns that rendering may read. None stands for all."""
     if callable(job.prompt):
         return None
-    names = mentioned(job.prompt) if job.prompt else {"prompt", "messages", *batch_file.COLUMNS}
+    names = mentioned(job.prompt) if job.prompt else {"prompt", "messages", *BATCH_FILE_COLUMNS}
     names |= {*mentioned(job.system or ""), *job.image_columns}
     return {folded(name) for name in (*names, job.sampling_column, job.choices_column, job.truncate_column) if name}
 
@@ -51,7 +52,7 @@ class Renderer:
         self._sampling_column = self._column("sampling_column")
         self.choices_column = self._column("choices_column")
         self.truncate_column = self._column("truncate_column")
-        self.from_batch_file = job.prompt is None and set(schema.names) >= batch_file.COLUMNS
+        self.from_batch_file = job.prompt is None and set(schema.names) >= BATCH_FILE_COLUMNS
         self._prompt_column = self._find_prompt_column()
         read = columns_read(job)
         self._read = [name for name in schema.names if read is None or folded(name) in read]

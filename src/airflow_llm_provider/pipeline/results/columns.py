@@ -24,6 +24,7 @@ _ERROR = pa.struct({"kind": _TEXT, "message": _TEXT})
 _TOOL_CALLS = pa.list_(pa.struct({"id": _TEXT, "name": _TEXT, "arguments": _TEXT}))
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
+_FIELDS = {"response": "text"}
 
 Column = tuple[pa.DataType, Callable[[Answer], Any]]
 
@@ -64,9 +65,6 @@ class Columns:
             if row.get("embedding") is not None:
                 row["embedding"] = array("f", row["embedding"]).tobytes()
         return msgspec.convert(rows, list[Answer])
-
-
-_FIELDS = {"response": "text"}
 
 
 def _result_columns(job: Job, renderer: Renderer) -> dict[str, Column]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -133,6 +133,11 @@ class Destination:
 def _footer(metadata: pq.FileMetaData) -> Footer | None:
     data = (metadata.metadata or {}).get(_FOOTER_KEY)
     return msgspec.json.decode(data, type=Footer) if data else None
+
+
+def accepted(plan: Plan, footers: Mapping[str, Footer | None]) -> dict[str, Footer]:
+    """Those of the parts that this plan would make."""
+    return {name: footer for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
 
 
 def is_final(plan: Plan, name: str, footer: Footer | None) -> bool:

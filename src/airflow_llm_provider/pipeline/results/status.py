@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.pipeline.results.counts import total
-from airflow_llm_provider.pipeline.results.destination import MANIFEST, SUCCESS, Destination
+from airflow_llm_provider.pipeline.results.destination import MANIFEST, SUCCESS, Destination, accepted
 from airflow_llm_provider.pipeline.results.journal import read_segments
 
 
@@ -15,7 +15,7 @@ def describe_status(destination: Destination) -> str:
         raise InvalidInput(f"{destination.url} has no _plan.json, so no job has run there. Check the path.")
     files = destination.files()
     footers = destination.footers(files)
-    right = {name: footer for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
+    right = accepted(plan, footers)
     counts = total(footer.counts for footer in right.values())
     journalled = {
         (name, row)

@@ -15,7 +15,7 @@ from airflow_llm_provider.pipeline.prompts.render import Renderer
 from airflow_llm_provider.pipeline.reading import Rendered, read_tables, render_part
 from airflow_llm_provider.pipeline.results.columns import Columns
 from airflow_llm_provider.pipeline.results.counts import Counts, total
-from airflow_llm_provider.pipeline.results.destination import SUCCESS, Footer, is_final
+from airflow_llm_provider.pipeline.results.destination import SUCCESS, Footer, accepted, is_final
 from airflow_llm_provider.pipeline.results.journal import Page, read_segments
 from airflow_llm_provider.pipeline.results.plan import Part, Plan
 from airflow_llm_provider.pipeline.sizes import answer_bytes
@@ -44,9 +44,9 @@ class Share:
         files = destination.files()
         looked_after = {name for name in files if name in mine or (index == 0 and name not in plan.parts)}
         footers = destination.footers({name: files[name] for name in looked_after})
-        self._right = {name for name, footer in footers.items() if footer and plan.accepts(name, footer.seal)}
+        self._right = accepted(plan, footers)
         self._stale = [name for name in footers if name not in self._right]
-        final = {name: footer for name, footer in footers.items() if footer and is_final(plan, name, footer)}
+        final = {name: footer for name, footer in self._right.items() if is_final(plan, name, footer)}
         self.pending = [part for name, part in mine.items() if name not in final]
         self.finished = total(footer.counts for footer in final.values())
         self.rows = sum(part.stop - part.start for part in mine.values()) * job.samples

@@ -8,11 +8,10 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_llm_provider.errors import EngineError, InvalidJob, needs_extra
-from airflow_llm_provider.types import Login
+import docker
 
-with needs_extra("docker", "The Docker runtime"):
-    import docker
+from airflow_llm_provider.errors import EngineError, InvalidJob
+from airflow_llm_provider.types import Login
 
 log = logging.getLogger(__name__)
 

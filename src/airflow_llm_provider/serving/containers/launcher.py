@@ -1,4 +1,4 @@
-"""The ``Docker`` runtime: the engine in a container, which its guardian watches through ``container.py``."""
+"""The engine in a container, which its guardian watches through ``runner.py``."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import InvalidJob, needs_extra
 from airflow_llm_provider.models.cache import cache_root
 from airflow_llm_provider.runtimes import Docker
+from airflow_llm_provider.serving.containers.mounts import Mounts
 from airflow_llm_provider.serving.devices import Lease, this_task
 from airflow_llm_provider.serving.guarded import Orders, without_airflow
 from airflow_llm_provider.serving.launcher import xla_cache
-from airflow_llm_provider.serving.mounts import Mounts
 from airflow_llm_provider.serving.ports import HOST
 from airflow_llm_provider.types import Accelerator, Launch, Login, Site
 
 with needs_extra("docker", "The Docker runtime"):
     import docker
 
-    from airflow_llm_provider.serving import container, images
+    from airflow_llm_provider.serving.containers import images, runner
 
 # Images' own entry points that prepare the environment and then run this program with their arguments.
 _WRAPPERS = {("/tgi-entrypoint.sh",): ["text-generation-launcher"]}
@@ -89,14 +89,14 @@ class DockerLauncher:
             **self._network(site),
             **_devices(lease, env),
         }
-        runner = [sys.executable, "-P", container.__file__]
-        daemon = {variable: os.environ[variable] for variable in container.DAEMON_VARIABLES if variable in os.environ}
+        script = [sys.executable, "-P", runner.__file__]
+        daemon = {variable: os.environ[variable] for variable in runner.DAEMON_VARIABLES if variable in os.environ}
         told = {"LLM_CONTAINER": json.dumps(options), "LLM_STARTED": f"{site.scratch}/started"}
         return Orders(
-            command=[*runner, "run"],
+            command=[*script, "run"],
             # The token is here too, so that the log hides it.
             env=without_airflow(os.environ) | told | {"HF_TOKEN": env.get("HF_TOKEN") or ""},
-            cleanup=[[*runner, "remove", name, json.dumps(daemon)]],
+            cleanup=[[*script, "remove", name, json.dumps(daemon)]],
             shown=["docker", "run", "--name", name, self._name, *options["entrypoint"], *launch.args],
         )
 

@@ -9,11 +9,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from airflow_llm_provider.evals import plot, wording
+from airflow_llm_provider.evals import wording
 from airflow_llm_provider.evals.answers import Answers, as_text
 from airflow_llm_provider.evals.measure import Scored
 from airflow_llm_provider.evals.night import Night
-from airflow_llm_provider.evals.policy import POLICY, SCRIPT
+from airflow_llm_provider.evals.report import plot
+from airflow_llm_provider.evals.report.policy import POLICY, SCRIPT
 
 #: Of each kind, worse and better. With the cap on a text, that keeps the file to a size that a browser opens at once.
 MAX_CARDS = 500

@@ -1,0 +1,1 @@
+"""An eval's ``_report.html``."""
