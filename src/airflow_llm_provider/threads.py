@@ -14,8 +14,10 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, wait
+from functools import partial
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
@@ -138,22 +140,50 @@ class Background(Generic[T]):
 
 def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
     """Call it in a daemon thread. An executor's threads would hold the process until a stuck call returns."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function(*args, **kwargs))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, name=THREAD_NAME, daemon=True).start()
+    outcome: Future[T] = _running()
+    call = partial(function, *args, **kwargs)
+    threading.Thread(target=_settle, args=(outcome, call), name=THREAD_NAME, daemon=True).start()
     return outcome
+
+
+def _running() -> Future[Any]:
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+    return outcome
+
+
+def _settle(outcome: Future[T], call: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(call())
+    except BaseException as error:
+        outcome.set_exception(error)
 
 
 async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Await a blocking call."""
     return await asyncio.wrap_future(in_thread(function, *args, **kwargs))
+
+
+async def each_off_loop(items: Iterator[T]) -> AsyncGenerator[T, None]:
+    """A blocking iterator's items, each made only when it is asked for.
+
+    One thread makes them all. Allocators keep a heap for each thread, and every heap would grow to the largest need.
+    """
+    asked: SimpleQueue[Future[T | None] | None] = SimpleQueue()
+
+    def make() -> None:
+        while outcome := asked.get():
+            _settle(outcome, partial(next, items, None))
+
+    in_thread(make)
+    try:
+        while True:
+            asked.put(outcome := _running())
+            if (item := await asyncio.wrap_future(outcome)) is None:
+                return
+            yield item
+    finally:
+        asked.put(None)
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], width: int = 16) -> Iterator[R]:

@@ -20,10 +20,10 @@ from airflow_llm_provider.pipeline.results.journal import Page, read_segments
 from airflow_llm_provider.pipeline.results.plan import Part, Plan
 from airflow_llm_provider.pipeline.sizes import answer_bytes
 from airflow_llm_provider.pipeline.working.open_part import OpenPart
-from airflow_llm_provider.threads import in_thread
+from airflow_llm_provider.threads import in_parallel
 
-# Small shards are read ahead, or the store's latency would set the pace.
-_SHARDS_AHEAD = 4
+# Small shards are read ahead, or the store's latency would set the pace. Large ones would only hold buffers.
+_SHARDS_AHEAD, _SMALL_SHARD = 4, 8 << 20
 
 
 class Share:
@@ -62,13 +62,9 @@ class Share:
 
     def open_parts(self) -> Iterator[tuple[OpenPart, Rendered]]:
         by_shard = (list(parts) for _, parts in itertools.groupby(self.pending, lambda part: part.shard.number))
-        begun = (in_thread(self._begin, parts) for parts in by_shard)
-        ahead = list(itertools.islice(begun, _SHARDS_AHEAD))
-        while ahead:
-            for part, table in ahead.pop(0).result():
-                read = render_part(self._plan, self.renderer, part, table)
-                yield OpenPart(self._plan, read, self._earlier(part.name), self._answer_bytes), read
-            ahead += itertools.islice(begun, 1)
+        for part, table in itertools.chain.from_iterable(in_parallel(self._tables, by_shard, _SHARDS_AHEAD)):
+            read = render_part(self._plan, self.renderer, part, table)
+            yield OpenPart(self._plan, read, self._earlier(part.name), self._answer_bytes), read
 
     def clear(self) -> None:
         """Remove the parts that this plan replaces, and a ``_SUCCESS`` that the run before it wrote at the last."""
@@ -84,9 +80,10 @@ class Share:
         table = self.columns.table(part, opened.table, answers)
         self._context.destination.write_part(part.name, table, Footer(seal=opened.seal, counts=counts))
 
-    def _begin(self, parts: list[Part]) -> Iterator[tuple[Part, pa.Table]]:
+    def _tables(self, parts: list[Part]) -> Iterator[tuple[Part, pa.Table]]:
+        """Of one shard, whose reading has begun if it is small."""
         tables = read_tables(self._context.source, self._plan, parts)
-        return itertools.chain([next(tables)], tables)
+        return itertools.chain([next(tables)], tables) if parts[0].shard.size <= _SMALL_SHARD else tables
 
     def _earlier(self, name: str) -> list[Page]:
         pages = self._pages.pop(name, [])

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from typing import NoReturn
 
@@ -22,7 +23,7 @@ from airflow_llm_provider.pipeline.results.plan import Plan
 from airflow_llm_provider.pipeline.working.open_part import OpenPart
 from airflow_llm_provider.pipeline.working.progress import Effort, Progress
 from airflow_llm_provider.pipeline.working.share import Share
-from airflow_llm_provider.threads import first_of, off_loop
+from airflow_llm_provider.threads import each_off_loop, first_of, off_loop
 from airflow_llm_provider.types import Answer, Pool
 
 log = logging.getLogger(__name__)
@@ -82,17 +83,16 @@ class Worker:
         """Blocks follow each other in one queue, so there is no barrier at the end of a part, a shard or a block."""
         block: list[Ticket] = []
         weight, begun = 0.0, time.monotonic()
-        parts = self._share.open_parts()
-        while entry := await off_loop(next, parts, None):
-            block += self._open(*entry)
-            weight += entry[0].weight
-            del entry
-            if block:
-                self._dispatcher.warm_up()
-            if weight >= 1 or (block and self._dispatcher.hungry and time.monotonic() - begun > 2):
-                await self._submit(block)
-                await self._wait_for_memory()
-                block, weight, begun = [], 0.0, time.monotonic()
+        async with aclosing(each_off_loop(self._share.open_parts())) as parts:
+            async for opened, read in parts:
+                block += self._open(opened, read)
+                weight += opened.weight
+                if block:
+                    self._dispatcher.warm_up()
+                if weight >= 1 or (block and self._dispatcher.hungry and time.monotonic() - begun > 2):
+                    await self._submit(block)
+                    await self._wait_for_memory()
+                    block, weight, begun = [], 0.0, time.monotonic()
         await self._submit(block)
         await self._answered.wait()
 
