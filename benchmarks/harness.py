@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 VENVS = HERE.parent / ".venvs"
 OURS, FLOOR = "airflow-llm-provider", "bare aiohttp loop"
 #: A peer that takes longer gets NaN.
-PEER_SECONDS = 100
+PEER_SECONDS = 150
 #: Each peer's script, and what its venv holds. The floor shares ours.
 PEERS = {
     FLOOR: ("aiohttp_loop", ()),

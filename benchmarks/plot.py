@@ -2,7 +2,7 @@
 
 import math
 
-from benchmarks.harness import OURS
+from benchmarks.harness import OURS, PEER_SECONDS
 
 PANELS = {
     "ideal time / time taken, 512 slots": "Ideal time / time taken, 512 slots (more is better)",
@@ -23,6 +23,12 @@ def plot(figures):
                 f'<text x="160" y="{y}" text-anchor="end">{driver}</text>'
                 f'<rect x="170" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>'
                 f'<text x="{176 + width:.1f}" y="{y}">{value:.3g}</text>'
+            )
+        for driver in sorted(figures[measured].keys() - values.keys()):
+            y += 22
+            shapes.append(
+                f'<text x="160" y="{y}" text-anchor="end">{driver}</text>'
+                f'<text x="170" y="{y}" font-style="italic">not finished in {PEER_SECONDS} s</text>'
             )
         y += 38
     return "\n".join(

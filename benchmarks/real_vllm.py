@@ -2,6 +2,8 @@
 
 import json
 import random
+import statistics
+import tempfile
 
 from airflow_llm_provider.job.engine import describe
 from benchmarks.harness import OURS, VENVS, measure, our_command
@@ -9,7 +11,7 @@ from tests.support.real import CHAT_MODEL, VLLM_ENV, real_vllm
 
 
 def gsm8k(folder, questions):
-    yield from race(folder / "gsm8k", "seconds for 128 GSM8K questions", questions[:128], max_tokens=48)
+    yield from race(folder, "seconds for 128 GSM8K questions", questions[:128], max_tokens=48, rounds=3)
 
 
 def documents(folder, questions):
@@ -18,27 +20,43 @@ def documents(folder, questions):
     asks = ("Who is named first?", "What is the first number?", "Who is named last?", "What is the last number?")
     prompts = [f"{text}\n\n{ask}" for text in texts for ask in asks]
     random.Random(0).shuffle(prompts)
-    yield from race(folder / "documents", "seconds for 320 questions on 80 documents", prompts, max_tokens=4)
+    yield from race(folder, "seconds for 320 questions on 80 documents", prompts, max_tokens=4, rounds=1)
 
 
-def race(folder, measured, prompts, max_tokens):
-    folder.mkdir()
-    batch, replies = folder / "batch.jsonl", folder / "replies.jsonl"
+def race(folder, measured, prompts, max_tokens, rounds):
+    """The two take turns, after an untimed run each: the first start fetches the model and compiles vLLM's imports."""
+    drivers = {OURS: ours, "vllm run-batch": run_batch}
+    for driver in drivers.values():
+        driver(write(folder / "warm-up.jsonl", prompts[:1], max_tokens))
+    batch = write(folder / "batch.jsonl", prompts, max_tokens)
+    turns = [{name: driver(batch) for name, driver in drivers.items()} for _ in range(rounds)]
+    for name in drivers:
+        yield measured, name, statistics.median(turn[name] for turn in turns)
+
+
+def write(batch, prompts, max_tokens):
     with batch.open("w") as file:
         for number, prompt in enumerate(prompts):
             body = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": prompt}]}
             body |= {"temperature": 0, "max_tokens": max_tokens}
             line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions", "body": body}
             print(json.dumps(line), file=file)
+    return batch
 
+
+def ours(batch):
     engine = describe(real_vllm())
     engine["runtime"] |= {"venv": str(VENVS / "vllm"), "env": VLLM_ENV}
-    job = {"engine": engine, "source": str(batch), "destination": str(folder / "out"), "max_error_rate": 0}
-    yield measured, OURS, measure(our_command(job, folder))["wall"]
+    with tempfile.TemporaryDirectory() as folder:
+        job = {"engine": engine, "source": str(batch), "destination": f"{folder}/out", "max_error_rate": 0}
+        return measure(our_command(job, folder))["wall"]
 
+
+def run_batch(batch):
+    replies = batch.with_suffix(".replies")
     flags = ["--model", CHAT_MODEL, "--dtype", "float32", "--max-model-len", "1024", "--enforce-eager"]
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     found = measure([VENVS / "vllm/bin/vllm", "run-batch", "-i", batch, "-o", replies, *flags], VLLM_ENV | loopback)
     statuses = [json.loads(line)["response"]["status_code"] for line in replies.read_text().splitlines()]
-    assert statuses == [200] * len(prompts)
-    yield measured, "vllm run-batch", found["wall"]
+    assert statuses == [200] * len(batch.read_text().splitlines())
+    return found["wall"]
