@@ -21,7 +21,8 @@ PEER_SECONDS = 150
 #: Each peer's script, and what its venv holds. The floor shares ours.
 PEERS = {
     FLOOR: ("aiohttp_loop", ()),
-    "Daft": ("with_daft", ("daft[openai]==0.7.26",)),
+    # Daft's openai extra pins an older SDK, whose connection pool stalls with thousands of requests waiting.
+    "Daft": ("with_daft", ("daft==0.7.26", "openai==3.76.1", "numpy", "pillow")),
     "datatrove": ("with_datatrove", ("datatrove[io]==0.10.1", "aiofiles", "aiosqlite", "httpx")),
     "OpenAI SDK loop": ("openai_loop", ("openai==3.76.1", "pyarrow")),
 }
