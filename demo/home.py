@@ -15,6 +15,7 @@ def airflow(*words: str, dag_file: str, quiet: bool = False) -> int:
         "AIRFLOW_HOME": str(ROOT / ".demo" / "airflow"),
         "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "dags" / dag_file),
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "DEMO_DATA": str(DATA),
         "DEMO_ENGINE_VENV": str(ROOT / ".venvs" / "transformers"),
     }
