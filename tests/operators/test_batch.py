@@ -156,3 +156,13 @@ def test_a_task_that_was_stopped_before_it_began_starts_nothing(bench):
     with pytest.raises(Stopped):
         task.execute({})
     assert bench.fake.starts == 0
+
+
+def test_a_task_that_fails_before_it_runs_has_no_link_to_a_report(bench):
+    job = bench.job()
+    engine = job.pop("engine")
+    with DAG("night"):
+        plain = BatchInferenceOperator(task_id="plain", engine=engine, **job)
+        mapped = BatchInferenceOperator.partial(task_id="mapped", **job).expand(engine=[engine])
+    for task in (plain, mapped):
+        assert [link.get_link(task, ti_key=None) for link in task.operator_extra_links] == [""]

@@ -29,7 +29,8 @@ class ReportLink(BaseOperatorLink):
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         """Airflow asks as the task ends, in its process. A look-up of a missing XCom would log an error."""
-        return page_url(ti_key) if operator.has_report else ""
+        has_report = getattr(operator, "has_report", False)  # Not on a mapped task that failed to expand.
+        return page_url(ti_key) if has_report else ""
 
 
 def page_url(ti: Any) -> str:
