@@ -28,6 +28,12 @@ def model(tmp_path_factory):
     return save_tokenizer(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+async def one_loop(anyio_backend):
+    """Hold one event loop for the module. gRPC may report on a stopped server late, and raises if its loop is gone."""
+    yield  # noqa: PT022 - anyio keeps its loop only while a fixture is suspended
+
+
 @contextlib.asynccontextmanager
 async def scripted(engine, *replies, **endpoint):
     """A client, and the requests that it made. Every method gives ``replies``: fields, a status, or a coroutine."""
