@@ -18,13 +18,14 @@ VENVS = HERE.parent / ".venvs"
 OURS, FLOOR = "airflow-llm-provider", "bare aiohttp loop"
 #: A peer that takes longer gets NaN.
 PEER_SECONDS = 150
+OPENAI_SDK = "openai==3.76.1"
 #: Each peer's script, and what its venv holds. The floor shares ours.
 PEERS = {
     FLOOR: ("aiohttp_loop", ()),
     # Daft's openai extra pins an older SDK, whose connection pool stalls with thousands of requests waiting.
-    "Daft": ("with_daft", ("daft==0.7.26", "openai==3.76.1", "numpy", "pillow")),
+    "Daft": ("with_daft", ("daft==0.7.26", OPENAI_SDK, "numpy", "pillow")),
     "datatrove": ("with_datatrove", ("datatrove[io]==0.10.1", "aiofiles", "aiosqlite", "httpx")),
-    "OpenAI SDK loop": ("openai_loop", ("openai==3.76.1", "pyarrow")),
+    "OpenAI SDK loop": ("openai_loop", (OPENAI_SDK, "pyarrow")),
 }
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

@@ -16,20 +16,10 @@ def plot(figures):
     for measured, title in PANELS.items():
         shapes.append(f'<text x="12" y="{y}" font-weight="bold">Simulated: {title}</text>')
         values = {driver: value for driver, value in figures[measured].items() if not math.isnan(value)}
-        for driver, value in values.items():
+        unfinished = sorted(figures[measured].keys() - values.keys())
+        for driver in [*values, *unfinished]:
             y += 22
-            width, colour = 400 * value / max(values.values()), "#2f7ed8" if driver == OURS else "#b0b7c0"
-            shapes.append(
-                f'<text x="160" y="{y}" text-anchor="end">{driver}</text>'
-                f'<rect x="170" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>'
-                f'<text x="{176 + width:.1f}" y="{y}">{value:.3g}</text>'
-            )
-        for driver in sorted(figures[measured].keys() - values.keys()):
-            y += 22
-            shapes.append(
-                f'<text x="160" y="{y}" text-anchor="end">{driver}</text>'
-                f'<text x="170" y="{y}" font-style="italic">not finished in {PEER_SECONDS} s</text>'
-            )
+            shapes.append(f'<text x="160" y="{y}" text-anchor="end">{driver}</text>{bar(driver, values, y)}')
         y += 38
     return "\n".join(
         [
@@ -38,4 +28,14 @@ def plot(figures):
             *shapes,
             "</svg>\n",
         ]
+    )
+
+
+def bar(driver, values, y):
+    if driver not in values:
+        return f'<text x="170" y="{y}" font-style="italic">not finished in {PEER_SECONDS} s</text>'
+    width, colour = 400 * values[driver] / max(values.values()), "#2f7ed8" if driver == OURS else "#b0b7c0"
+    return (
+        f'<rect x="170" y="{y - 13}" width="{width:.1f}" height="17" fill="{colour}"/>'
+        f'<text x="{176 + width:.1f}" y="{y}">{values[driver]:.3g}</text>'
     )
