@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from airflow_llm_provider.checkpoint.journal import Page, encode_answers, make_segments, write_segments
 from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.planning import check_jobs, write_plans
-from airflow_llm_provider.stages.reading import read_parts
-from airflow_llm_provider.stages.reuse import Caches, Reuse
+from airflow_llm_provider.planning import check_jobs, write_plans
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning.reading import read_parts
 from airflow_llm_provider.types import KEY_BYTES, Answer
+from airflow_llm_provider.working.reuse import Caches, Reuse
 from benchmarks.harness import FLOOR, OURS, PEERS, drive, job_for, measure, our_command, peer_command, simulated, stats
 from benchmarks.simulated import WORDS, long_tailed, write
 

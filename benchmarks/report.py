@@ -17,9 +17,9 @@ from airflow_llm_provider.checkpoint.journal import Page, encode_answers, make_s
 from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.planning import check_jobs, write_plans
-from airflow_llm_provider.stages.report import RunReport
+from airflow_llm_provider.planning import check_jobs, write_plans
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.report import RunReport
 from airflow_llm_provider.types import Answer, RowError
 
 

@@ -10,15 +10,11 @@ from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.order import Item, item_for, sort_block
 from airflow_llm_provider.dispatch.queue import RequestGroup
+from airflow_llm_provider.estimate import estimate_after_preview
 from airflow_llm_provider.job import InferenceOptions, Job
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Prepared
-from airflow_llm_provider.stages.context import JobContext, raise_failures, watched
-from airflow_llm_provider.stages.estimate import estimate_after_preview
-from airflow_llm_provider.stages.finish import finish
-from airflow_llm_provider.stages.ledger import Ledger
-from airflow_llm_provider.stages.pausing import summaries_of
-from airflow_llm_provider.stages.planning import (
+from airflow_llm_provider.planning import (
     check_jobs,
     deployment_for,
     join_plans,
@@ -26,12 +22,16 @@ from airflow_llm_provider.stages.planning import (
     refuse_chains,
     write_plans,
 )
-from airflow_llm_provider.stages.report import RunReport
-from airflow_llm_provider.stages.summary import Summary
-from airflow_llm_provider.stages.turns import Turn, taking_turns
-from airflow_llm_provider.stages.worker import answer_rows
+from airflow_llm_provider.planning.context import JobContext, raise_failures, watched
+from airflow_llm_provider.reporting.report import RunReport
+from airflow_llm_provider.reporting.summary import Summary
 from airflow_llm_provider.threads import all_of, off_loop
 from airflow_llm_provider.types import Answer, Login, RunInfo
+from airflow_llm_provider.working.finish import finish
+from airflow_llm_provider.working.ledger import Ledger
+from airflow_llm_provider.working.pausing import summaries_of
+from airflow_llm_provider.working.turns import Turn, taking_turns
+from airflow_llm_provider.working.worker import answer_rows
 
 Logins = Mapping[str, Login]
 

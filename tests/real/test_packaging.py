@@ -34,7 +34,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_its_licence(tmp_path):
     source = REPOSITORY / "src"
     files = {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file() and path.suffix != ".pyc"}
     assert {name for name in names if ".dist-info/" not in name} == files
-    assert {"airflow_llm_provider/py.typed", "airflow_llm_provider/stages/report/templates/run.html"} <= names
+    assert {"airflow_llm_provider/py.typed", "airflow_llm_provider/reporting/report/templates/run.html"} <= names
     assert [name for name in names if name.endswith("/licenses/LICENSE")]
 
 

@@ -14,12 +14,12 @@ from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.packs import Packs
 from airflow_llm_provider.errors import InvalidJob, TooManyErrors
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.stages.carry_over import count_reusable
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.planning import check_jobs
-from airflow_llm_provider.stages.reuse import Caches
+from airflow_llm_provider.planning import check_jobs
+from airflow_llm_provider.planning.carry_over import count_reusable
+from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer, Request
+from airflow_llm_provider.working.reuse import Caches
 from tests.support.jobs import MODEL, wait_for
 
 PNG = b"\x89PNG "

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from airflow_llm_provider.errors import InvalidJob, StorageError, WouldMixResults
 from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.planning import check_jobs
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning.reading import read_parts
 from airflow_llm_provider.sources.files import FileSource
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.planning import check_jobs
-from airflow_llm_provider.stages.reading import read_parts
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer
 

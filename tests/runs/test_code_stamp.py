@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 
-from airflow_llm_provider.stages.code_stamp import CodeStamp
+from airflow_llm_provider.planning.code_stamp import CodeStamp
 
 HEAD = "import dataclasses, datetime, decimal, functools, logging, string, jinja2, pydantic\n"
 BODY = "\nasync def steps(row, llm):\n    logging.getLogger(__name__)\n    return [USED for _ in row]\n"

@@ -12,14 +12,14 @@ import pytest
 
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import Paused, ProviderError
+from airflow_llm_provider.estimate import estimate
+from airflow_llm_provider.estimate.backlog import Backlog
+from airflow_llm_provider.estimate.figures import Estimate, describe
+from airflow_llm_provider.estimate.pace import Timed, seconds_per_row
+from airflow_llm_provider.estimate.sample import Cost
 from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.runtimes import Replica, Runtime
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.estimate import estimate
-from airflow_llm_provider.stages.estimate.backlog import Backlog
-from airflow_llm_provider.stages.estimate.figures import Estimate, describe
-from airflow_llm_provider.stages.estimate.pace import Timed, seconds_per_row
-from airflow_llm_provider.stages.estimate.sample import Cost
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support.jobs import MODEL
 

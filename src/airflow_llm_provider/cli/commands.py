@@ -8,22 +8,22 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 
+from airflow_llm_provider import planning
 from airflow_llm_provider.checkpoint.destination import Destination
 from airflow_llm_provider.checkpoint.status import describe_status, read_saved
 from airflow_llm_provider.cli.files import read_file
 from airflow_llm_provider.errors import InvalidJob, Paused, ProviderError, Stopped, failures_of
+from airflow_llm_provider.estimate import estimate
 from airflow_llm_provider.job import Job, parse_jobs, shaped
+from airflow_llm_provider.planning.carry_over import count_reusable
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.preview import show_answer, show_start
+from airflow_llm_provider.reporting.progress import rows_of
 from airflow_llm_provider.run import run
-from airflow_llm_provider.stages import planning
-from airflow_llm_provider.stages.carry_over import count_reusable
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.estimate import estimate
-from airflow_llm_provider.stages.preview import show_answer, show_start
-from airflow_llm_provider.stages.progress import rows_of
-from airflow_llm_provider.stages.reuse import Caches
 from airflow_llm_provider.storage import Storage, normalise
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from airflow_llm_provider.types import Answer, Login, RunInfo
+from airflow_llm_provider.working.reuse import Caches
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.job.job import Job, Mark
+from airflow_llm_provider.job.job import Job
 from airflow_llm_provider.job.limits import LIMITS
+from airflow_llm_provider.job.options import Mark
 from airflow_llm_provider.modes import MODES, Mode
 from airflow_llm_provider.options import check_keys
 

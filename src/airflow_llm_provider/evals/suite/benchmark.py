@@ -19,9 +19,9 @@ from airflow_llm_provider.evals.scores import Scores
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.suite.spec import Planned, Suite
 from airflow_llm_provider.job import Job
+from airflow_llm_provider.planning.fingerprint import PromptStamp
 from airflow_llm_provider.sources.files import FileSource
 from airflow_llm_provider.sources.tables import read_table
-from airflow_llm_provider.stages.fingerprint import PromptStamp
 from airflow_llm_provider.storage import Storage
 
 if TYPE_CHECKING:

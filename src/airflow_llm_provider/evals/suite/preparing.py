@@ -13,10 +13,10 @@ from airflow_llm_provider.evals.reading import MAX_ROWS
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.suite.spec import Entry, Planned, Suite, check_names, naming
 from airflow_llm_provider.job import Job
+from airflow_llm_provider.planning import check_jobs
+from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.columns import find_column, require_column
-from airflow_llm_provider.stages.context import JobContext
-from airflow_llm_provider.stages.planning import check_jobs
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 

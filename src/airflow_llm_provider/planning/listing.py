@@ -1,0 +1,147 @@
+"""Lists the source, gives each shard its number and its parts, and finds the schema."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from airflow_llm_provider.checkpoint.plan import READING_VERSION, Plan, PlannedShard
+from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.job import Job
+from airflow_llm_provider.modes.prompts.reader import columns_read
+from airflow_llm_provider.planning import sizes
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning.parts import divide
+from airflow_llm_provider.sources.as_written import AS_WRITTEN, typed_columns, widened, with_as_written
+from airflow_llm_provider.sources.base import Shard, Span
+from airflow_llm_provider.sources.columns import folded, only_columns
+from airflow_llm_provider.sources.files import is_json
+from airflow_llm_provider.sources.schemas import check_fits, unify
+from airflow_llm_provider.threads import in_parallel
+
+
+@dataclass(frozen=True)
+class Listing:
+    shards: list[PlannedShard]
+    next_number: int
+    schema: pa.Schema
+    wanted: list[str] | None
+    #: Every column that was seen, wanted or not, to suggest in place of a misspelt one.
+    seen: pa.Schema
+
+
+@dataclass(frozen=True, slots=True)
+class _Described:
+    """A shard's layout. Its schema is packed, since thousands of wide ones would fill the memory."""
+
+    packed_schema: bytes
+    rows: int
+    spans: Sequence[Span]
+
+
+def list_shards(context: JobContext, previous: Plan | None) -> list[Shard]:
+    # A glob can reach into the destination.
+    found = [file for file in context.source.shards() if not _is_result(file, context.job)]
+    return _named_as_before(found, previous.shards if previous else ())
+
+
+def plan_shards(context: JobContext, files: list[Shard], previous: Plan | None) -> Listing:
+    job = context.job
+    known = {shard.name: shard for shard in previous.shards} if previous else {}
+    counted = known if previous and previous.reading == READING_VERSION else {}
+    layouts = dict(_describe(context, [file for file in files if not _unchanged(file, counted.get(file.name))]))
+    if job.preview:
+        files = files[: len(layouts)]
+    wanted = wanted_columns(job)
+    # What an older reading counted again is no new source, whose columns could be chosen anew at no cost.
+    all_new = len(layouts) == len(files) and not any(_same_file(file, known.get(file.name)) for file in files)
+    afresh = previous is None or previous.wanted != wanted or (job.overwrite is True and all_new)
+    schema = typed_columns(previous.schema) if previous else pa.schema([])
+    filled = [name for name, layout in layouts.items() if layout.rows]
+    if afresh or not all(_fits(schema, wanted, *entry) for entry in _schemas(layouts, filled)):
+        layouts |= _describe(context, [file for file in files if file.name not in layouts])
+        filled = [file.name for file in files if layouts[file.name].rows] or list(layouts)
+        schema = unify((name, only_columns(own, wanted)) for name, own in _schemas(layouts, filled))
+    every_schema = itertools.chain((own for _, own in _schemas(layouts, layouts)), [schema])
+    seen = pa.schema({field.name: field for some in every_schema for field in some}.values())
+    read = only_columns(schema, columns_read(job))
+    differ = any(widened(own, read) for _, own in _schemas(layouts, layouts))
+    if differ or (previous and AS_WRITTEN in previous.schema.names) or any(is_json(file.url) for file in files):
+        schema, seen = (with_as_written(some, only_columns(some, columns_read(job)).names) for some in (schema, seen))
+
+    rows = {file.name: (layouts.get(file.name) or known[file.name]).rows for file in files}
+    rows_wanted, answer_bytes = sizes.rows_wanted(sum(rows.values()) * job.samples), job.make_mode().answer_bytes
+    numbers = itertools.count(previous.next_number if previous else 0)
+    shards, left = [], job.preview or sum(rows.values())
+    for file in files:
+        old, layout, count = known.get(file.name), layouts.get(file.name), min(left, rows[file.name])
+        if old and (layout is None or _same_file(file, old)):
+            part_rows, cuts = old.part_rows, old.cuts
+        else:
+            part_rows, cuts = divide(layouts[file.name].spans, old, rows_wanted, answer_bytes, job.samples)
+        number = old.number if old else next(numbers)
+        shard = PlannedShard(number, file.name, file.url, file.size, file.stamp, count, part_rows)
+        shards.append(replace(shard, cuts=cuts, read_as=file.read_as))
+        left -= count
+    shards.sort(key=lambda shard: shard.number)
+    return Listing(shards, next(numbers), schema, wanted, seen)
+
+
+def _is_result(file: Shard, job: Job) -> bool:
+    return file.url.startswith(f"{job.destination}/")
+
+
+def _named_as_before(files: list[Shard], known: Iterable[PlannedShard]) -> list[Shard]:
+    """Keep known shards' names. They start from the folder that all sources share, which one more source can move."""
+    before = {shard.url: shard.source_shard() for shard in known}
+    renamed = [
+        dataclasses.replace(file, name=old.name) if old and old.partitions == file.partitions else file
+        for file in files
+        for old in [before.get(file.url)]
+    ]
+    return renamed if len({file.name for file in renamed}) == len(files) else files
+
+
+def _same_file(file: Shard, old: PlannedShard | None) -> bool:
+    return old is not None and old.stamp == file.stamp
+
+
+def _unchanged(file: Shard, old: PlannedShard | None) -> bool:
+    return old is not None and (old.stamp, old.read_as) == (file.stamp, file.read_as)
+
+
+def _describe(context: JobContext, files: list[Shard]) -> Iterator[tuple[str, _Described]]:
+    """Describe the files. A preview looks no further than its rows."""
+    rows, preview = 0, context.job.preview
+    distinct: dict[bytes, bytes] = {}
+    layouts = in_parallel(context.source.describe, files, width=1 if preview else 8)
+    for file, layout in zip(files, layouts, strict=True):
+        packed = zlib.compress(layout.schema.serialize(), 1)
+        yield file.name, _Described(distinct.setdefault(packed, packed), layout.rows, layout.spans)
+        if preview and (rows := rows + layout.rows) >= preview:
+            return
+
+
+def _schemas(layouts: dict[str, _Described], names: Iterable[str]) -> Iterator[tuple[str, pa.Schema]]:
+    """Yield each of these shards' schemas once, with the name of the first shard that has it."""
+    first: dict[bytes, str] = {}
+    for name in names:
+        first.setdefault(layouts[name].packed_schema, name)
+    return ((name, pa.ipc.read_schema(pa.py_buffer(zlib.decompress(packed)))) for packed, name in first.items())
+
+
+def wanted_columns(job: Job) -> list[str] | None:
+    read = columns_read(job)
+    return None if read is None or job.keep_columns is None else sorted(read.union(map(folded, job.keep_columns)))
+
+
+def _fits(schema: pa.Schema, wanted: list[str] | None, name: str, own: pa.Schema) -> bool:
+    try:
+        check_fits(schema, name, own)
+    except InvalidInput:
+        return False
+    return set(only_columns(own, wanted).names) <= set(schema.names)

@@ -1,0 +1,116 @@
+"""Reads parts from their shards, and prepares their rows' requests."""
+
+import hashlib
+import itertools
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+
+from airflow_llm_provider.checkpoint.counts import row_id
+from airflow_llm_provider.checkpoint.plan import Part, Plan, short_hash
+from airflow_llm_provider.errors import StorageError
+from airflow_llm_provider.modes.base import Mode, Prepared
+from airflow_llm_provider.planning.sizes import SLICE_BYTES
+from airflow_llm_provider.scratch import Kept, Scratch, disk_room
+from airflow_llm_provider.sources.base import Source
+from airflow_llm_provider.sources.tables import digest
+from airflow_llm_provider.types import Answer
+
+Slice = list[Prepared | Answer]
+
+_encode_into = msgspec.msgpack.Encoder(order="deterministic").encode_into
+
+
+class RenderedRows:
+    """For each output row, its requests, or its result if there is nothing to ask. Only the last slice is in memory."""
+
+    def __init__(self) -> None:
+        self._slices: list[tuple[Kept | Slice, int]] = []
+        self._scratch: Scratch | None = None
+        self._count = 0
+
+    def add(self, rows: Slice, size: int, *, last: bool) -> None:
+        self._count += len(rows)
+        if last:
+            self._slices.append((rows, size))
+        else:
+            self._scratch = self._scratch or Scratch(bool(disk_room()))
+            self._slices.append((self._scratch.keep(pickle.dumps(rows, 5)), size))
+
+    def slices(self) -> Iterator[tuple[Slice, int]]:
+        """Yield the rows in slices, each with the bytes of its requests."""
+        return ((pickle.loads(rows.read()) if isinstance(rows, Kept) else rows, size) for rows, size in self._slices)
+
+    def __iter__(self) -> Iterator[Prepared | Answer]:
+        return itertools.chain.from_iterable(rows for rows, _ in self.slices())
+
+    def __len__(self) -> int:
+        return self._count
+
+
+@dataclass(frozen=True)
+class RenderedPart:
+    name: str
+    table: pa.Table
+    rows: RenderedRows
+    digest: str
+
+
+def read_parts(source: Source, plan: Plan, mode: Mode, parts: Iterable[Part]) -> Iterator[RenderedPart]:
+    for _, of_shard in itertools.groupby(parts, lambda part: part.shard.number):
+        yield from (render_part(plan, mode, part, table) for part, table in read_tables(source, plan, list(of_shard)))
+
+
+def read_tables(source: Source, plan: Plan, parts: Sequence[Part]) -> Iterator[tuple[Part, pa.Table]]:
+    """Read some parts of one shard, in order, in one pass over it."""
+    shard = parts[0].shard
+    changed = StorageError(f"{shard.url} changed while the job ran. Run it again once the source is complete.")
+    position = parts[0].start
+    batches = source.read(shard.source_shard(), plan.schema, start=position, stop=parts[-1].stop)
+    batch = None
+    for part in parts:
+        pieces = []
+        while position < part.stop:
+            if not batch and (batch := next(batches, None)) is None:
+                raise changed
+            count = min(len(batch), (part.start if position < part.start else part.stop) - position)
+            if position >= part.start:
+                pieces.append(batch.slice(0, count))
+            batch, position = batch.slice(count), position + count
+        yield part, pa.Table.from_batches(pieces, plan.schema)
+
+
+def render_part(plan: Plan, mode: Mode, part: Part, table: pa.Table) -> RenderedPart:
+    """Prepare a part's rows. Its digest is that of one MessagePack array of their requests, taken a slice at a time."""
+    rendered, count, watched = RenderedRows(), len(table) * mode.job.samples, callable(mode.job.prompt)
+    of_requests = hashlib.sha256(msgspec.msgpack.encode([None] * count)[:-count])
+    rows: Slice = []
+    encoded, kept_bytes = bytearray(), table.nbytes // len(table)
+    for number, row in enumerate(mode.rows(table), 1):
+        if watched:
+            mode.rendering = row_id(part.shard.name, part.start + number - 1)
+        samples = mode.prepare(row)
+        mode.rendering = None
+        for sample in samples:
+            rows.append(sample)
+            _encode_into(_plain(sample), encoded, -1)
+        if number == len(table) or len(encoded) >= SLICE_BYTES:
+            of_requests.update(encoded)
+            keeps_rows = isinstance(rows[-1], Prepared) and rows[-1].row is not None
+            rendered.add(rows, len(encoded) + keeps_rows * kept_bytes * len(rows), last=number == len(table))
+            rows, encoded = [], bytearray()
+    of_requests.update(short_hash(plan.fingerprint).encode())
+    if plan.prompt.keys() & {"steps", "validators"}:  # The user's code decides the results, and no request shows it.
+        of_requests.update(short_hash(plan.prompt).encode())
+    of_rows = short_hash([part.shard.name, part.start, digest(table)])
+    return RenderedPart(part.name, table, rendered, f"{of_rows}-{of_requests.hexdigest()[:24]}")
+
+
+def _plain(row: Prepared | Answer) -> object:
+    """These are plain lists, so that a field added to a request, or a reworded error, changes no digest."""
+    if isinstance(row, Answer):
+        return row.finish_reason
+    return [(request.prompt, request.sampling, request.continuation) for request in row.requests]

@@ -1,0 +1,83 @@
+"""A report has a section for each job: how it ended, what its destination holds, and what each try did."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from airflow_llm_provider.checkpoint.tries import RunStats, Try, read_tries
+from airflow_llm_provider.errors import Paused, ProviderError
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.report.advice import NextStep, next_steps
+from airflow_llm_provider.reporting.report.asked import add_prompts
+from airflow_llm_provider.reporting.report.survey import Survey
+
+#: From the worst to the best. A job has *gaps* if it finished, but some rows failed or were cut off.
+State = Literal["failed", "paused", "gaps", "well", "skipped"]
+
+
+@dataclass
+class Section:
+    context: JobContext
+    #: When this task began.
+    began: datetime
+    #: Why the job didn't finish, if it didn't.
+    error: ProviderError | None = None
+    #: This is None if the job was never planned, or its destination can't be read.
+    survey: Survey | None = None
+    #: The tries of all runs in the destination, oldest first.
+    tries: list[Try] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, context: JobContext, began: datetime, error: ProviderError | None, most_rows: int) -> Self:
+        if context.plan is None:
+            return cls(context, began, error)
+        survey, pending = Survey(context, context.plan, most_rows), context.pending_shards
+        section = cls(context, began, error, survey, read_tries(context.destination))
+        if section.own_tries:  # A shard that earlier runs have finished is not read again.
+            rows = [row for row in survey.rows if pending is None or row.part.shard.number in pending]
+            add_prompts(context, context.plan, rows)
+        return section
+
+    @property
+    def name(self) -> str:
+        return self.context.job.name or self.context.job.folder
+
+    @property
+    def state(self) -> State:
+        if self.error:
+            return "paused" if isinstance(self.error, Paused) else "failed"
+        return "skipped" if self.survey is None else "gaps" if self.survey.kinds else "well"
+
+    @property
+    def planned_rows(self) -> int:
+        return self.context.plan.rows if self.context.plan else 0
+
+    @cached_property
+    def steps(self) -> list[NextStep]:
+        return next_steps(self.context.job, self.survey) if self.survey else []
+
+    @cached_property
+    def own_tries(self) -> list[Try]:
+        """The tries of this run. Those from before a Dag run was cleared belong to it too."""
+        run = self.context.run
+        same = (run.dag_id, run.dag_run_id)
+        return [
+            one for one in self.tries if one.run_id == run.id or (run.dag_id and (one.dag_id, one.dag_run_id) == same)
+        ]
+
+    @property
+    def engine_version(self) -> str | None:
+        return next(filter(None, (one.stats.engine_version for one in reversed(self.tries))), None)
+
+    @property
+    def max_tokens(self) -> int | None:
+        most: int | None = self.context.job.make_mode().sampling.get("max_tokens")
+        return most
+
+
+def summed(tries: list[Try]) -> RunStats:
+    """Add up every figure of these tries."""
+    numbers = [name for name in RunStats.__struct_fields__ if isinstance(getattr(RunStats(), name), int | float)]
+    sums: dict[str, Any] = {name: sum(getattr(one.stats, name) for one in tries) for name in numbers}
+    return RunStats(**sums)

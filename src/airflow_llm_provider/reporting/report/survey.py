@@ -1,0 +1,219 @@
+"""Finds out what a destination holds, from its parts and its journal, so that a report can't disagree with them."""
+
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_llm_provider.checkpoint.columns import ResultColumns
+from airflow_llm_provider.checkpoint.counts import Counts, row_id, total
+from airflow_llm_provider.checkpoint.destination import Footer, accepted
+from airflow_llm_provider.checkpoint.journal import decode_answers, read_segments
+from airflow_llm_provider.checkpoint.plan import Part, Plan
+from airflow_llm_provider.checkpoint.row_keys import RowKeys
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.preview import answer_text, shortened
+from airflow_llm_provider.threads import in_parallel
+from airflow_llm_provider.types import Answer
+
+#: These count as kinds of row, beside the kinds of error.
+CUT_OFF, _EXAMPLE = "cut_off", "example"
+#: No text in a report is longer than this.
+LONGEST_TEXT = 4000
+#: A row that is shown without its prompt has this many of its input columns.
+MOST_COLUMNS = 6
+_EXAMPLES, _MEASURED_PARTS = 3, 200
+_SECONDS_FOR_PARTS, _SECONDS_FOR_JOURNAL = 15, 60
+
+#: A row's number in its part, its result, and its input.
+_Found = tuple[int, Answer, list[tuple[str, str]]]
+
+
+@dataclass
+class ShownRow:
+    """An output row, as a report shows it."""
+
+    part: Part
+    #: The input row's place in its shard, and the number of its sample.
+    row: int
+    sample: int
+    #: What is wrong with it: the kind of its error, that it was cut off, both or neither.
+    kinds: list[str]
+    error: str
+    answer: str
+    #: What it asked, as texts with their labels.
+    asked: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return row_id(self.part.shard.name, self.row)
+
+
+class Survey:
+    """All of this blocks. It takes a bounded time, and a few bytes of memory for each row in the journal.
+
+    :param most: How many rows of each kind to list.
+    """
+
+    def __init__(self, context: JobContext, plan: Plan, most: int) -> None:
+        self._context, self._plan, self.most = context, plan, most
+        files = context.destination.files()
+        footers = context.destination.footers(files)
+        right = accepted(plan, footers)
+        self.counts = total(footer.counts for footer in right.values())
+        #: The rows of parts that are still there, though this plan replaces them.
+        self.replaced_rows = sum(each.counts.rows for name, each in footers.items() if each and name not in right)
+        #: Whether the parts say what their rows asked, so that their answers outlive a change of the job.
+        self.has_keys = all(footer.format_version > 1 for footer in right.values())
+        self.in_journal, self.read_whole_journal = 0, True
+        #: How many whole answers have each number of tokens, and the share of the rows that were measured.
+        self.lengths, self.measured = Counter[int](), 1.0
+        self._shown: dict[tuple[str, int], ShownRow] = {}
+        self._taken = Counter[str]()
+        if right:
+            columns = ResultColumns(context.job, context.mode(plan.schema), plan.schema)
+            self._fields, self._inputs = columns.fields, columns.carried.names[:MOST_COLUMNS]
+            self._list_rows(right)
+            self._measure(right)
+        if len(right) < len(plan.parts):
+            self._read_journal(files, right)
+
+    @property
+    def rows(self) -> list[ShownRow]:
+        """The listed rows and the examples, in the order of the results."""
+        return [row for _, row in sorted(self._shown.items())]
+
+    @property
+    def kinds(self) -> dict[str, int]:
+        return _kinds_in(self.counts)
+
+    def listed(self, kind: str) -> int:
+        return self._taken[kind]
+
+    def _has_room(self, kinds: Iterable[str]) -> bool:
+        return any(self._taken[kind] < self.most for kind in kinds)
+
+    def _offer(self, name: str, number: int, answer: Answer, asked: Iterable[tuple[str, str]] = ()) -> None:
+        kinds = _kinds_of(answer)
+        if self._has_room(kinds) if kinds else self._taken[_EXAMPLE] < _EXAMPLES and answer.finish_reason != "skipped":
+            self._taken.update(kinds or [_EXAMPLE])
+            part, (row, sample) = self._plan.parts[name], divmod(number, self._context.job.samples)
+            error = f"{answer.error.kind}: {answer.error.message}" if answer.error else ""
+            error, text = shortened(error, LONGEST_TEXT), shortened(answer_text(answer), LONGEST_TEXT)
+            self._shown[name, number] = ShownRow(part, part.start + row, sample, kinds, error, text, list(asked))
+
+    def _list_rows(self, footers: Mapping[str, Footer]) -> None:
+        """Read only those parts whose footers promise a row that is still wanted, and one of each kind first."""
+        kinds = {name: _kinds_in(footer.counts) for name, footer in footers.items()}
+        firsts = {kind: name for name in reversed(kinds) for kind in kinds[name]}
+        whole = (name for name, footer in footers.items() if footer.counts.answered > footer.counts.cut_off)
+        with_examples, until = next(whole, next(iter(footers))), time.monotonic() + _SECONDS_FOR_PARTS
+        names = dict.fromkeys([with_examples, *sorted(firsts.values()), *footers])
+        wanted = (name for name in names if name == with_examples or self._has_room(kinds[name]))
+
+        def read(name: str) -> tuple[str, list[_Found]]:
+            return name, self._notable_answers(name, kinds[name], examples=name == with_examples)
+
+        for name, answers in in_parallel(read, takewhile(lambda _: time.monotonic() < until, wanted), 2):
+            for found in answers:
+                self._offer(name, *found)
+
+    def _notable_answers(self, name: str, kinds: Iterable[str], *, examples: bool) -> list[_Found]:
+        large = {"logprobs", "reasoning"} if examples else {"logprobs", "reasoning", "embedding"}
+        fields = {column: of_answer for column, of_answer in self._fields.items() if of_answer not in large}
+        table = self._context.destination.read_columns(name, [*self._inputs, *fields])
+        inputs, prefix = table.select(self._inputs), self._context.job.column_prefix
+        errors = pc.struct_field(table[f"{prefix}error"], "kind").to_pylist()
+        reasons = table[f"{prefix}finish_reason"].to_pylist()
+        numbers = set[int]()
+        for kind in kinds:
+            values, wanted = (reasons, "length") if kind == CUT_OFF else (errors, kind)
+            numbers.update([number for number, value in enumerate(values) if value == wanted][: self.most])
+        if examples:
+            whole = [at for at, reason in enumerate(reasons) if reason not in ("length", "skipped") and not errors[at]]
+            numbers.update(whole[:_EXAMPLES])
+        chosen = sorted(numbers)
+        answers = RowKeys(fields, b"").answers(table.select(list(fields)).take(chosen)) if chosen else []
+        return [(number, answer, input_texts(inputs, number)) for number, answer in zip(chosen, answers, strict=True)]
+
+    def _measure(self, footers: Mapping[str, Footer]) -> None:
+        """Count the answers' lengths, in parts that are spread over the whole result."""
+        if not self.counts.completion_tokens:
+            return
+        prefix, until, rows = self._context.job.column_prefix, time.monotonic() + _SECONDS_FOR_PARTS, 0
+        tokens, reason, error = columns = [prefix + name for name in ("completion_tokens", "finish_reason", "error")]
+        names = list(footers)[:: -(-len(footers) // _MEASURED_PARTS)]
+        in_time = takewhile(lambda _: time.monotonic() < until, names)
+        for table in in_parallel(lambda name: self._context.destination.read_columns(name, columns), in_time, 8):
+            is_whole = pc.and_(pc.is_null(table[error]), pc.fill_null(pc.not_equal(table[reason], "length"), True))
+            self.lengths.update(table[tokens].filter(is_whole).drop_null().to_pylist())
+            rows += len(table)
+        self.measured = rows / self.counts.rows
+
+    def _read_journal(self, files: Iterable[str], written: Mapping[str, Footer]) -> None:
+        """Count each row once. Where tries left a row both an error and an answer, the answer is its result."""
+        outcomes: dict[tuple[bool, tuple[str, ...]], int] = {}
+        #: For each part, the number of each row's outcome, or 0 if it has none yet.
+        states: dict[str, array[int]] = {}
+        failures, until = {0}, time.monotonic() + _SECONDS_FOR_JOURNAL
+        for _, pages in read_segments(self._context.destination, files):
+            if time.monotonic() > until:
+                self.read_whole_journal = False
+                break
+            for name, page in pages.items():
+                if name in written or not self._plan.accepts(name, page.provenance):
+                    continue
+                part = self._plan.parts[name]
+                if (state := states.get(name)) is None:
+                    state = states[name] = array("B", bytes((part.stop - part.start) * self._context.job.samples))
+                for number, answer in decode_answers(page.answers).items():
+                    if number >= len(state) or state[number] not in failures or (state[number] and answer.error):
+                        continue
+                    outcome = (answer.finish_reason == "skipped", tuple(_kinds_of(answer)))
+                    if state[number] and (superseded := self._shown.pop((name, number), None)):
+                        self._taken.subtract(superseded.kinds)
+                    state[number] = outcomes.setdefault(outcome, len(outcomes) + 1)
+                    self._offer(name, number, answer)
+                    if answer.error:
+                        failures.add(state[number])
+                    else:
+                        self._count_tokens(answer)
+        for (skipped, kinds), code in outcomes.items():
+            if rows := sum(state.count(code) for state in states.values()):
+                errors = {kind: rows for kind in kinds if kind != CUT_OFF}
+                self.counts.add(Counts(rows, rows * skipped, rows * (CUT_OFF in kinds), errors=errors))
+                self.in_journal += rows
+
+    def _count_tokens(self, answer: Answer) -> None:
+        self.counts.truncated += answer.input_truncated
+        self.counts.prompt_tokens += answer.prompt_tokens or 0
+        self.counts.completion_tokens += answer.completion_tokens or 0
+        if answer.completion_tokens and answer.finish_reason != "length":
+            self.lengths[answer.completion_tokens] += 1
+
+
+def input_texts(table: pa.Table, row: int) -> list[tuple[str, str]]:
+    """Return the name of each column, with the text of this row's value."""
+    return [(name, shortened(_as_text(table[name][row]), LONGEST_TEXT)) for name in table.column_names]
+
+
+def _as_text(cell: "pa.Scalar[pa.DataType]") -> str:
+    try:
+        value = cell.as_py()
+    except (ValueError, OverflowError):  # Such as a date that Python can't hold.
+        return f"a {cell.type}"
+    return f"{len(value):,} bytes" if isinstance(value, bytes) else "null" if value is None else str(value)
+
+
+def _kinds_of(answer: Answer) -> list[str]:
+    return [*([answer.error.kind] if answer.error else []), *([CUT_OFF] if answer.finish_reason == "length" else [])]
+
+
+def _kinds_in(counts: Counts) -> dict[str, int]:
+    """Return how many rows have each kind of error, the commonest first, and how many were cut off."""
+    return dict(Counter(counts.errors).most_common()) | ({CUT_OFF: counts.cut_off} if counts.cut_off else {})

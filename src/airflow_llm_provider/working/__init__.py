@@ -1,0 +1,1 @@
+"""Reads, renders, asks and writes the rows that a planned job has left."""

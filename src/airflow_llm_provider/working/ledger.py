@@ -1,0 +1,154 @@
+"""Follows all of a run's tries, workers and jobs, to hold them to the run's limits and to log their progress."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from datetime import UTC, datetime
+
+from airflow_llm_provider.checkpoint.tries import Try, TryReader, latest_by_worker, read_shares
+from airflow_llm_provider.dispatch.allowance import Allowance
+from airflow_llm_provider.errors import ProviderError
+from airflow_llm_provider.job.limits import pause_time
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.progress import LOG_SECONDS, duration, rows_of
+from airflow_llm_provider.threads import all_of, in_parallel, off_loop
+from airflow_llm_provider.working.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_READ_SECONDS = 5
+# A worker reports its tokens as soon as they come to one in this many of its fair share of what is left. So reports
+# get more frequent towards the end of the budget, where a late one would let the others overspend.
+_REPORTS_PER_SHARE = 8
+
+
+class Ledger:
+    """One task's view of its run. It learns of other tries from the records that they keep in the destinations."""
+
+    def __init__(self, contexts: Sequence[JobContext], worker: int = 0, workers: int = 1) -> None:
+        self._contexts, self._worker, self._workers = contexts, worker, workers
+        self._job, self._run = contexts[0].job, contexts[0].run
+        self.allowance = Allowance()
+        self._recorders: dict[JobContext, Recorder] = {}
+        self._readers = {context: TryReader(context.destination) for context in contexts}
+        self._stored: dict[JobContext, list[Try]] = {context: [] for context in contexts}
+
+    def add(self, context: JobContext, recorder: Recorder) -> None:
+        self._recorders[context] = recorder
+
+    @contextlib.asynccontextmanager
+    async def keeping(self) -> AsyncIterator[None]:
+        """Enforce the limits, and log the progress, for as long as the block lasts."""
+        if self._workers > 1:
+            await off_loop(self._read_shares)
+        if self._workers > 1 or self._job.token_budget:
+            await self._read_tries()
+        works = [self._log_progress()] if self._workers > 1 or self._contexts[1:] else []
+        if budget := self._job.token_budget:
+            log.info("This run has paid for %s tokens of its token_budget.", f"{self._paid:,} of the {budget:,}")
+            works.append(self._share_budget())
+        if self._job.pause_at:
+            moment = pause_time(self._job.pause_at, await off_loop(self._began), self._run.zone)
+            log.info("This run pauses at %s, if it has rows left then.", moment.isoformat(" ", "seconds"))
+            if datetime.now(UTC) >= moment:
+                self.allowance.reach("pause_at")
+            works.append(self._pause_at(moment))
+        tasks = list(map(asyncio.create_task, works))
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def log_end(self) -> None:
+        """Say how this worker's share has ended, and how far the others are."""
+        await self._catch_up()
+        records = [recorder.update() for recorder in self._recorders.values()]
+        left = sum(record.rows - record.done_rows for record in records)
+        paused = next(filter(None, (record.stats.paused for record in records)), None)
+        ending = f"has reached {paused}, with {left:,} of its rows left" if paused else "has finished its share"
+        log.info("Worker %d of %d %s. %s.", self._worker + 1, self._workers, ending, self._describe(*self._rows()))
+
+    @property
+    def _paid(self) -> int:
+        own = {recorder.record.id for recorder in self._recorders.values()}
+        others = (one for tries in self._stored.values() for one in tries if one.id not in own)
+        return self.allowance.paid_tokens + sum(one.stats.paid_tokens for one in others if one.run_id == self._run.id)
+
+    def _began(self) -> datetime:
+        """Airflow keeps the start of a Dag run that is cleared while it runs. A pause before that must not recur."""
+        run = self._run
+        tries = [one for reader in self._readers.values() for one in reader.read()] if run.cleared else []
+        earlier = [one for one in tries if one.dag_run_id == run.dag_run_id and one.run_id != run.id]
+        if not any(one.stats.paused == "pause_at" and one.saved_at > run.started_at for one in earlier):
+            return run.started_at
+        return min((one.started_at for one in tries if one.run_id == run.id), default=datetime.now(UTC))
+
+    async def _pause_at(self, moment: datetime) -> None:
+        while (seconds := moment.timestamp() - time.time()) > 0:
+            await asyncio.sleep(min(seconds, 10))  # The machine's clock may be set meanwhile.
+        self.allowance.reach("pause_at")
+
+    async def _share_budget(self) -> None:
+        allowance = self.allowance
+        while not allowance.reached:
+            step = (allowance.most_tokens - allowance.paid_tokens) / self._workers / _REPORTS_PER_SHARE
+            due_tokens, due_time = allowance.paid_tokens + step, time.monotonic() + _READ_SECONDS
+            while allowance.paid_tokens < due_tokens and time.monotonic() < due_time:
+                await asyncio.sleep(0.02)
+            with contextlib.suppress(ProviderError):  # The job whose destination fails will say so itself.
+                await all_of(asyncio.sleep(0), *(recorder.save_if_paid() for recorder in self._recorders.values()))
+            await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        try:
+            if self._workers > 1:
+                await self._read_tries()
+        except ProviderError as error:
+            log.warning("The other workers' records can't be read just now: %s", error)
+
+    async def _read_tries(self) -> None:
+        def read(context: JobContext) -> list[Try]:
+            return self._readers[context].read(self._run.id, context.plan.id if context.plan else None)
+
+        self._stored = dict(zip(self._contexts, await off_loop(list, in_parallel(read, self._contexts)), strict=True))
+        if budget := self._job.token_budget:
+            self.allowance.lower_to(budget - (self._paid - self.allowance.paid_tokens))
+
+    def _read_shares(self) -> None:
+        for context in self._contexts:
+            context.rows_left = read_shares(context.destination, context.plan.id) if context.plan else []
+
+    def _rows(self) -> tuple[int, int]:
+        """Count the rows that are done, and all the rows, of the jobs that have been planned."""
+        rows = left = 0
+        for context, plan in ((context, context.plan) for context in self._contexts if context.plan):
+            own = [self._recorders[context].update()] if context in self._recorders else []
+            latest = latest_by_worker([*self._stored[context], *own], plan.id)
+            by_worker = dict(enumerate(context.rows_left)) | {one.worker: one.rows - one.done_rows for one in latest}
+            rows, left = rows + plan.rows, left + sum(by_worker.values())
+        return rows - left, rows
+
+    def _describe(self, done: int, rows: int) -> str:
+        counts = {"workers": self._workers, "jobs": len(self._contexts)}
+        whole = " and ".join(f"{count} {name}" for name, count in counts.items() if count > 1) or "workers"
+        said = f"All {whole} together: {rows_of(done, rows)}"
+        if unplanned := sum(bool(context.upstream and not context.plan) for context in self._contexts):
+            said += f", without {unplanned} job(s) whose rows aren't known yet"
+        if budget := self._job.token_budget:
+            said += f", {self._paid:,} of {budget:,} tokens paid"
+        return said
+
+    async def _log_progress(self) -> None:
+        first: tuple[float, int] | None = None
+        while True:
+            await asyncio.sleep(LOG_SECONDS)
+            await self._catch_up()
+            now, (done, rows), left = time.monotonic(), self._rows(), ""
+            if first and done > first[1]:
+                left = f", about {duration((rows - done) * (now - first[0]) / (done - first[1]))} left"
+            elif self.allowance.paid_tokens:  # The pace is measured once the engine has started.
+                first = now, done
+            log.info("%s%s.", self._describe(done, rows), left)

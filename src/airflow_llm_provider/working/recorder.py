@@ -1,0 +1,77 @@
+"""Keeps the record of a worker's try up to date in the destination."""
+
+import asyncio
+import logging
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from typing import NoReturn
+
+import msgspec
+
+from airflow_llm_provider.checkpoint.tries import Try
+from airflow_llm_provider.dispatch.queue import RequestQueue
+from airflow_llm_provider.errors import ProviderError
+from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.reporting.progress import Progress
+from airflow_llm_provider.threads import in_thread
+from airflow_llm_provider.working.share import Share
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, context: JobContext, share: Share, progress: Progress) -> None:
+        self._destination, self._progress = context.destination, progress
+        run, now = context.run, datetime.now(UTC)
+        self.record = Try(
+            run_id=run.id,
+            plan_id=share.plan.id,
+            dag_id=run.dag_id,
+            dag_run_id=run.dag_run_id,
+            task_id=run.task_id,
+            try_number=run.try_number,
+            worker=share.index,
+            workers=share.workers,
+            started_at=now,
+            saved_at=now,
+            rows=share.rows,
+            done_rows=progress.counts.rows,
+            stats=progress.stats,
+        )
+        #: The worker's queue, for as long as it is asking.
+        self.queue: RequestQueue | None = None
+        self._upload: Future[None] | None = None
+        self._saved_tokens = 0
+
+    def update(self) -> Try:
+        if self.queue:
+            self._progress.note(self.queue)
+        self.record.done_rows = self._progress.counts.rows
+        return self.record
+
+    async def save_if_paid(self) -> None:
+        if self.update().stats.paid_tokens > self._saved_tokens:
+            await self.save()
+
+    async def save(self) -> None:
+        while self._upload and not self._upload.done():  # An older record must not land after a newer one.
+            await asyncio.sleep(0.01)
+        self.record.saved_at, self._saved_tokens = datetime.now(UTC), self.update().stats.paid_tokens
+        self._upload = in_thread(self._destination.write, self.record.name, msgspec.json.encode(self.record))
+        await asyncio.wrap_future(self._upload)
+
+    async def keep_saving(self, interval: float) -> NoReturn:
+        while True:
+            await self.save()
+            await asyncio.sleep(interval)
+
+    async def save_end(self) -> None:
+        self.record.state = "paused" if self.record.stats.paused else "finished"
+        await self.save()
+
+    async def save_failure(self, error: BaseException, seconds: float) -> None:
+        self.record.state = "failed" if isinstance(error, Exception) else "stopped"
+        try:
+            await asyncio.wait_for(self.save(), seconds)
+        except (ProviderError, TimeoutError) as failure:
+            log.debug("The record of this try could not be saved: %r", failure)
