@@ -21,7 +21,8 @@ from airflow_llm_provider.planning.reading import read_parts
 from airflow_llm_provider.reporting.summary import Summary
 from airflow_llm_provider.threads import first_of
 from airflow_llm_provider.types import Answer
-from airflow_llm_provider.working.reuse import Reuse, RowAsker, is_cacheable
+from airflow_llm_provider.working.reuse import Reuse, is_cacheable
+from airflow_llm_provider.working.row_asker import RowAsker
 
 # An engine on a GPU works on hundreds of requests at once.
 _PREVIEW_THAT_FILLS = 2000

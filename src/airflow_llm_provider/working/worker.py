@@ -20,7 +20,8 @@ from airflow_llm_provider.types import Answer
 from airflow_llm_provider.working.intake import PART_STEP, Arrival, Intake, Work
 from airflow_llm_provider.working.recorder import Recorder
 from airflow_llm_provider.working.results import Results
-from airflow_llm_provider.working.reuse import RecentAnswers, Reuse, RowAsker
+from airflow_llm_provider.working.reuse import RecentAnswers, Reuse
+from airflow_llm_provider.working.row_asker import RowAsker
 from airflow_llm_provider.working.share import Share
 from airflow_llm_provider.working.turns import Turn
 
