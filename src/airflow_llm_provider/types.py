@@ -133,6 +133,8 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     calls: int | None = None
     #: In a job's results, the key of the requests that this answers, if the row made no further ones.
     key: bytes | None = None
+    #: The name that the server gave the model in its reply. It is None for a server that we launched.
+    model: str | None = None
 
     @property
     def size(self) -> int:

@@ -59,6 +59,8 @@ class Behaviour:
     context: int = 100_000
     #: A file's name. While it exists, rows with FLAKY get 500.
     outage: str = "outage"
+    #: The model's name in its replies, or several that take turns. A JSON file `names` overrides what is given.
+    names: str | list | None = None
 
 
 class Engine:
@@ -71,6 +73,7 @@ class Engine:
         self.delay = delays[self.start % len(delays)]
         self.slots, self.gathered = asyncio.Semaphore(behaviour.slots), asyncio.Event()
         self.in_flight = self.running = self.answered = self.tokens = 0
+        self.replies = 0
         self.seen, self.connections = set(), set()
 
     def claim_number(self):
@@ -178,6 +181,13 @@ class Engine:
             finally:
                 self.running -= 1
 
+    def named(self, reply):
+        file = self.folder / "names"
+        names = json.loads(file.read_text()) if self.does.names and file.exists() else self.does.names or self.model
+        names = names if isinstance(names, list) else [names]
+        self.replies += 1
+        return web.json_response(reply | {"model": names[(self.replies - 1) % len(names)]})
+
     def reply(self, body, prompt):
         words = len(prompt.split())
         if words + body.get("max_tokens", 0) > self.does.context or "TOO_LONG" in prompt:
@@ -193,10 +203,10 @@ class Engine:
             return web.Response(body=bytes.fromhex(raw[1]), content_type="application/json")
         if "text_1" in body or isinstance(body.get("input"), str):
             scored = {"label": prompt.split()[0], "probs": [words, 0.5], "score": words}
-            return web.json_response({"data": [scored], "usage": {"prompt_tokens": words}})
+            return self.named({"data": [scored], "usage": {"prompt_tokens": words}})
         if "input" in body:
             texts = list(enumerate(body["input"]))
-            return web.json_response({"data": [{"index": n, "embedding": vector_of(text)} for n, text in texts[::-1]]})
+            return self.named({"data": [{"index": n, "embedding": vector_of(text)} for n, text in texts[::-1]]})
         text = prompt.partition("SAY ")[2] or answer_to(prompt)
         text = [text, *re.findall(r"ECHO=({.*?})", prompt)][-1]
         if body.get("temperature"):
@@ -209,7 +219,7 @@ class Engine:
             choice["logprobs"] = {"tokens": prompt.split(), "token_logprobs": [-len(word) for word in prompt.split()]}
             if body["logprobs"]:  # A word of one character is as likely as any.
                 choice["logprobs"]["top_logprobs"] = [{word: -len(word), "best": -1} for word in prompt.split()]
-        return web.json_response({"choices": [choice], "usage": {"prompt_tokens": words, "completion_tokens": 2}})
+        return self.named({"choices": [choice], "usage": {"prompt_tokens": words, "completion_tokens": 2}})
 
 
 def text_of(body):

@@ -128,6 +128,7 @@ _GAUGES = GaugeNames(
 
 
 class _Info(msgspec.Struct):
+    model_id: str | None = None
     version: str | None = None
     max_concurrent_requests: int | None = None
     max_total_tokens: int | None = None
@@ -248,4 +249,5 @@ class TGIClient(HttpClient):
             prompt_tokens=int(counted) if counted.isdecimal() and len(counted) < 30 else None,
             completion_tokens=made.details.generated_tokens,
             logprobs=made.details.logprobs() if scored else None,
+            model=self._info.model_id,  # This route names no model, and the chat route names this one.
         )

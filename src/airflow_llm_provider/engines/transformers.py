@@ -90,7 +90,7 @@ class TransformersClient(OpenAIClient):
         }
 
     async def send(self, request: Request) -> Answer:
-        text, reasoning, finish_reason, usage = "", "", None, None
+        text, reasoning, finish_reason, usage, model = "", "", None, None, None
         calls: list[Call] = []
         stops = request.sampling.get("stop", ())
         body = self.body(request)
@@ -99,7 +99,7 @@ class TransformersClient(OpenAIClient):
                 chunk = Reply() if event == b"[DONE]" else decode(event, Reply)
                 if chunk.error:
                     raise self.failure(ErrorReply(500, str(chunk.error), "An error in the stream", request=body))
-                usage = chunk.usage or usage
+                usage, model = chunk.usage or usage, chunk.model or model
                 for choice in filter(None, chunk.choices or ()):
                     delta = choice.delta or Message(content=choice.text)
                     said, thought = delta.texts()
@@ -111,6 +111,7 @@ class TransformersClient(OpenAIClient):
                     text, finish_reason = text[: min(found)], "stop"
                     break
         message = Message(content=text, reasoning=reasoning, tool_calls=calls)
-        if finish_reason and (answer := Reply([Choice(message=message, finish_reason=finish_reason)], usage).answer()):
+        whole = Reply([Choice(message=message, finish_reason=finish_reason)], usage, model=model)
+        if finish_reason and (answer := whole.answer()):
             return answer
         raise RowFailed("unavailable", "The stream ended before the answer did.")

@@ -40,6 +40,24 @@ class SamplingOptions(Options):
 #: These names are accepted too. Each has the option beside which it makes sense.
 OTHER_NAMES = {"max_completion_tokens": "max_tokens", "n": "max_tokens"}
 
+#: What ``extra_body`` can't hold, under the names that the engines have for it, and why.
+_RESERVED = {
+    name: reason
+    for names, reason in {
+        "model models fallbacks adapter": "would ask another model than the engine's. Name the model on the engine",
+        "messages prompt input inputs text system query queries documents text_1 text_2 input_ids prompt_token_ids "
+        "input_embeds prompt_embeds": "would replace the row's prompt. Put that in the job's prompt",
+        "truncate truncate_prompt_tokens": "would let the server cut a prompt without saying so. Use truncate_column",
+        "n num_return_sequences": "would pay for answers that are thrown away. Set the job's samples",
+        "stream stream_options details encoding_format embed_dtype endianness return_full_text": (
+            "would change the form of the reply, which could then be misread. Leave it out"
+        ),
+    }.items()
+    for name in names.split()
+}
+#: These say only what holds anyway.
+_HARMLESS = {"n": 1, "num_return_sequences": 1, "stream": False, "truncate": False, "return_full_text": False}
+
 
 def merge_sampling(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Lay ``given`` over ``base``, check the result, and give it one spelling. A None in ``given`` changes nothing."""
@@ -58,4 +76,7 @@ def merge_sampling(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     merged = SamplingOptions.parse({**base, **options}).model_dump(exclude_none=True)
     if "" in merged.get("stop", ()):
         raise InvalidJob("Sampling's stop holds an empty string, which would end every answer at once.")
+    for name, value in merged.get("extra_body", {}).items():
+        if name in _RESERVED and (name, value) not in _HARMLESS.items():
+            raise InvalidJob(f"Sampling's extra_body holds {name}, which {_RESERVED[name]}.")
     return {name: value for name, value in merged.items() if value is not False and value != []}

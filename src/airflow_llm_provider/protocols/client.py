@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 MAX_REPLY_BYTES = 64 * 2**20
 _MAX_TOKENS = 2**31 - 1
+_LONGEST_NAME = 500
 
 
 class Client(ABC):
@@ -122,11 +124,19 @@ class Client(ABC):
                     raise
         return (await self.answer([request]))[0]
 
+    def _model_name(self, said: object) -> str | None:
+        """A server that we launched only repeats the name that we gave it, and its weights are known anyway."""
+        if self.endpoint.launched or not isinstance(said, str):
+            return None
+        return sys.intern((self._redactor.answer(said) or "")[:_LONGEST_NAME]) or None
+
     def _checked(self, answer: Answer) -> Answer:
         # Where no count is negative or too large, neither is their bitwise union.
         counts = (answer.prompt_tokens or 0) | (answer.completion_tokens or 0) | (answer.cached_tokens or 0)
         if not 0 <= counts | (answer.call_tokens or 0) <= _MAX_TOKENS:
             answer = _without_impossible_counts(answer)
+        if answer.model is not None:
+            answer = replace(answer, model=self._model_name(answer.model))
         redact = self._redactor.answer
         text, reasoning, calls, error = answer.text, answer.reasoning, answer.tool_calls, answer.error
         if not (reasoning or calls or error) and redact(text) is text:

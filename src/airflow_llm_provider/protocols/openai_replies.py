@@ -128,6 +128,7 @@ class Reply(msgspec.Struct):
     choices: list[Choice | None] | None = None
     usage: Usage | None = None
     error: Any = None
+    model: Any = None
 
     def answer(self) -> Answer | None:
         """Return the answer, which may hold a permanent error, or None if the server has failed to give one."""
@@ -158,6 +159,7 @@ class Reply(msgspec.Struct):
             tool_calls=[call.tool_call() for call in message.tool_calls] if message.tool_calls else None,
             logprobs=choice.logprobs.scored() if choice.logprobs else None,
             error=error,
+            model=self.model,
         )
 
     def complaint(self) -> object:
@@ -188,6 +190,7 @@ class Embedding(msgspec.Struct):
 class Embeddings(msgspec.Struct):
     data: list[Embedding] | None = None
     usage: Usage | None = None
+    model: Any = None
 
     def answers(self, texts: int) -> list[Answer] | None:
         """Return an answer for each text, or None unless there is exactly one vector for each."""
@@ -197,7 +200,9 @@ class Embeddings(msgspec.Struct):
             return None
         whole = max(1, *map(len, vectors.values()))
         broken = Answer(error=RowError("invalid_output", "The embedding is empty, cut short, or not all finite."))
-        first, *rest = (Answer(embedding=vectors[n]) if len(vectors[n]) == whole else broken for n in range(texts))
+        first, *rest = (
+            Answer(embedding=vectors[n], model=self.model) if len(vectors[n]) == whole else broken for n in range(texts)
+        )
         # Usage covers the whole call, so a row's share is known only when it went alone.
         counted = {"call_tokens" if rest else "prompt_tokens": self.usage.prompt_tokens if self.usage else None}
         return [msgspec.structs.replace(first, **counted), *rest]

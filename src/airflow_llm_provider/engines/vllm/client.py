@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.protocols.http import decode
@@ -54,6 +55,7 @@ class _Usage(msgspec.Struct):
 class _Scores(msgspec.Struct):
     data: tuple[_Scored]
     usage: _Usage | None = None
+    model: Any = None
 
 
 class VLLMClient(OpenAIClient):
@@ -115,23 +117,31 @@ class VLLMClient(OpenAIClient):
                 "invalid_output", f"The engine gave no finite log-probability for {request.continuation!r}."
             )
         greedy = [all(map(_is_likeliest, tokens))] if body["logprobs"] else None
-        return Answer(loglikelihoods=[sum(finite)], greedy=greedy, prompt_tokens=context, completion_tokens=len(finite))
+        return Answer(
+            loglikelihoods=[sum(finite)],
+            greedy=greedy,
+            prompt_tokens=context,
+            completion_tokens=len(finite),
+            model=reply.model,
+        )
 
     async def classify(self, request: Request) -> Answer:
         texts = {"input" if isinstance(request.prompt, str) else "messages": request.prompt}
-        result, tokens = await self._scored("classify", texts, request)
-        return Answer(text=result.label, scores=_finite(result.probs), prompt_tokens=tokens)
+        result, answer = await self._scored("classify", texts, request)
+        return replace(answer, text=result.label, scores=_finite(result.probs))
 
     async def rerank(self, request: Request) -> Answer:
         assert not isinstance(request.prompt, str)
         query, document = (message["content"] for message in request.prompt)
-        result, tokens = await self._scored("score", {"text_1": query, "text_2": document}, request)
-        return Answer(score=_finite([result.score])[0], prompt_tokens=tokens)
+        result, answer = await self._scored("score", {"text_1": query, "text_2": document}, request)
+        return replace(answer, score=_finite([result.score])[0])
 
-    async def _scored(self, route: str, texts: dict[str, Any], request: Request) -> tuple[_Scored, int | None]:
+    async def _scored(self, route: str, texts: dict[str, Any], request: Request) -> tuple[_Scored, Answer]:
         body = {"model": request.sampling.get("adapter", self.model), **texts, **request.sampling.get("extra_body", {})}
         reply = decode((await self.post(f"{self.root}/{route}", body))[0], _Scores)
-        return reply.data[0], reply.usage.prompt_tokens if reply.usage else None
+        return reply.data[0], Answer(
+            prompt_tokens=reply.usage.prompt_tokens if reply.usage else None, model=reply.model
+        )
 
 
 def _finite(scores: list[float | None]) -> list[float]:
