@@ -5,25 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 
 from airflow_llm_provider.errors import InvalidInput, StorageError
+from airflow_llm_provider.models.hashing import is_needed as is_needed
 from airflow_llm_provider.storage import Entry, SignedUrl, Storage, normalise
 from airflow_llm_provider.types import Login
-
-# What Transformers' Trainer, Accelerate, FSDP and DeepSpeed save beside the weights. It is several times their size.
-_NOT_FOR_SERVING = re.compile(
-    r"""(^|/)(
-        \.
-        | (checkpoint-\d+ | global_step\d+ | optimizer(_\d+)? | runs | wandb)/
-        | [^/]*(optimizer|optim_states)[^/]*\.(pt|pth|bin|safetensors|distcp)$
-        | (scheduler|scaler|rng_state|random_states|training_args)[^/]*\.(pt|pth|bin|pkl)$
-        | trainer_state\.json$
-    )""",
-    re.VERBOSE,
-)
-
-
-def is_needed(name: str) -> bool:
-    """Whether serving the model may need the file with this path in its folder."""
-    return not _NOT_FOR_SERVING.search(name)
 
 
 class StoredModel:

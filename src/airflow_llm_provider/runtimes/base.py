@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,11 +15,23 @@ from airflow_llm_provider.component import Component
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models import weights
 from airflow_llm_provider.models.files import Heads, ModelFiles
+from airflow_llm_provider.models.hashing import hash_files
+from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Placement
 
 if TYPE_CHECKING:
     from airflow_llm_provider.engines import Engine
     from airflow_llm_provider.runtimes.replica import Replica
+
+# Variables that can't choose a model: secrets, devices, the network, folders for caches, threads and logging.
+_CHOOSES_NO_MODEL = re.compile(
+    r"""(.*_)?(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PROXY|THREADS|THREADS_BIND|PORT|TIMEOUT)
+    | .*(VISIBLE_(DEVICES|CHIPS)|DEVICE_ORDER|CACHE_(DIR|ROOT|PATH|HOME)|LOG(GING)?_LEVEL|TELEMETRY|USAGE_STATS)
+    | (NCCL|GLOO|UCX|OMP|KMP|AIRFLOW|XDG|OTEL|LC|HF_HUB|HF_XET)_.*
+    | HF_HOME|(HUGGINGFACE_HUB|TRANSFORMERS|LLAMA)_CACHE|HOME|USER|TMPDIR|TZ|LANG|DO_NOT_TRACK|PYTHONUNBUFFERED
+    | SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|VLLM_HOST_IP|TOKENIZERS_PARALLELISM""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -139,6 +152,19 @@ class Runtime(Component, ABC):
         """Say which weights the model's name stands for today, or return None if they can't be seen from here."""
         revision = deployment.engine.revision
         return weights.identify(deployment.model, revision, deployment.hub_token, deployment.store_login)
+
+    def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
+        """Hash each path's files where the engine will see them. None stands for what can't be seen. This blocks."""
+        return {path: hash_files(normalise(path)) if self.shares_files else None for path in paths}
+
+    def program(self) -> dict[str, Any]:
+        """Return those of its options that can hold a model or a quantisation. Under the defaults there are none.
+
+        A variable with a name of its own may still be a secret, so this is to be hashed, and never shown.
+        """
+        env = {name: value for name, value in getattr(self, "env", {}).items() if not _CHOOSES_NO_MODEL.fullmatch(name)}
+        options = {"command": getattr(self, "command", None), "image": getattr(self, "image", None), "env": env}
+        return {name: value for name, value in options.items() if value}
 
 
 def sample_placement(engine: Engine, image: str | None = None) -> Placement:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
 from airflow_llm_provider.runtimes.replica import Replica
+from airflow_llm_provider.storage import normalise
 
 if TYPE_CHECKING:
     from airflow_llm_provider.engines import Engine
@@ -47,6 +49,12 @@ class Docker(Runtime):
         super().check(engine)
         if not (self.image or engine.images):
             raise InvalidJob(f"There is no default image for this {engine.name}. Name one in Docker(image=...).")
+
+    def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
+        from airflow_llm_provider.runtimes.docker.mounts import Mounts
+
+        mounts = Mounts(self.volumes, None)
+        return {path: mounts.hash_files(Path(normalise(path))) for path in paths}
 
     def describe(self, deployment: Deployment) -> str:
         image = self.image or next(iter(deployment.engine.images.values()))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.models.hashing import hash_files
 
 _VOLUME = re.compile(r"([^:]+):(/[^:]*)(:[\w,]+)?")
 
@@ -21,7 +22,8 @@ class Mounts:
     def __init__(self, volumes: Sequence[str], own: Sequence[Mapping[str, Any]] | None) -> None:
         self._own = own
         self._volumes: list[str] = []
-        self._theirs: list[Path] = []
+        #: The source of each of the runtime's volumes by its path in the container, or None for a named volume.
+        self._theirs: dict[Path, Path | None] = {}
         self._ours: dict[Path, dict[str, Any]] = {}
         for volume in volumes:
             if not (match := _VOLUME.fullmatch(volume)):
@@ -29,7 +31,7 @@ class Mounts:
             source = os.path.expanduser(match[1])
             is_path = "/" in source or source.startswith(".")
             self._volumes.append(f"{os.path.abspath(source) if is_path else source}:{match[2]}{match[3] or ''}")
-            self._theirs.append(Path(match[2]))
+            self._theirs[Path(match[2])] = Path(os.path.abspath(source)) if is_path else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -38,6 +40,15 @@ class Mounts:
     def in_volumes(self, path: Path) -> bool:
         """Whether this path in the container is on one of the runtime's own volumes."""
         return any(map(path.is_relative_to, self._theirs))
+
+    def hash_files(self, path: Path) -> dict[str, str] | None:
+        """Hash what the container will have at this path, or return None if that can't be seen from here."""
+        if any(target != path and target.is_relative_to(path) for target in self._theirs):
+            return None
+        if not (target := max(filter(path.is_relative_to, self._theirs), default=None)):
+            return hash_files(path)
+        source = self._theirs[target]
+        return hash_files(source / path.relative_to(target)) if source else None
 
     def add_cache(self, folder: Path, volume: str, target: Path | None = None) -> None:
         """Mount a folder to write to. Where the host can't see it, the named volume takes its place."""

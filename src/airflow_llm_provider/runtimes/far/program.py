@@ -16,6 +16,7 @@ MODULES = (
     "errors",
     "threads",
     "models/cache",
+    "models/hashing",
     "models/signed",
     "runtimes/docker/mounts",
     "runtimes/far/agent",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
 from airflow_llm_provider.runtimes.far import FarRuntime
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.threads import off_loop
@@ -80,6 +80,13 @@ class Kubernetes(FarRuntime):
         pod = pod_for(self, engine)
         command = describe_command(engine, self.command, f"in {engine.replicas} Job(s) like this", image_of(pod))
         return f"{command}\n{show(pod, self.namespace)}"
+
+    def program(self) -> dict[str, Any]:
+        from airflow_llm_provider.runtimes.kubernetes.manifest import plain
+
+        container: Any = next(iter(plain(self.pod_template or {}).get("spec", {}).get("containers", [])), {})
+        env = {one["name"]: one.get("value", one.get("valueFrom")) for one in container.get("env", [])}
+        return Runtime.program(replace(self, image=self.image or container.get("image"), env=env | self.env))
 
     def to_dict(self) -> dict[str, Any]:
         from airflow_llm_provider.runtimes.kubernetes.manifest import plain, without_values

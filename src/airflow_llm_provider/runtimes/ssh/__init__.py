@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
@@ -53,6 +53,9 @@ class SSH(FarRuntime):
                 f"replicas={engine.replicas} would leave some of the {len(self.hosts)} hosts unused. "
                 f'Set replicas to {len(self.hosts)} or more, or to "auto".'
             )
+
+    def program(self) -> dict[str, Any]:
+        return self.runtime.program()
 
     def describe(self, deployment: Deployment) -> str:
         hosts = ", ".join(str(deployment.logins[conn_id].host) for conn_id in self.hosts)
