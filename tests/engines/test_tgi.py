@@ -39,8 +39,8 @@ async def test_limits_come_from_info(version, caplog):
 @both_modes
 async def test_an_answer_has_its_counts_and_reason(ask):
     async with tgi() as (client, _):
-        assert await client.send(ask("a b c")) == Answer("a b c", "stop", 3, 3)
-        assert await client.send(ask("a b c", max_tokens=2)) == Answer("a b", "length", 3, 2)
+        assert await client.send(ask("a b c")) == Answer("a b c", "stop", 3, 3, model="fake")
+        assert await client.send(ask("a b c", max_tokens=2)) == Answer("a b", "length", 3, 2, model="fake")
         assert await client.load() == Load(running=0, waiting=0, tokens=2)
 
 

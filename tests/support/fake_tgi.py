@@ -116,7 +116,8 @@ class FakeTGI:
         words, reason = await self.repeat(prompt, body["max_tokens"], body)
         asked, made = len(prompt.split()), len(words)
         reply = {
-            **dict.fromkeys(("id", "model", "system_fingerprint"), ""),
+            **dict.fromkeys(("id", "system_fingerprint"), ""),
+            "model": "fake",
             "created": 0,
             "choices": [
                 {"index": 0, "message": {"role": "assistant", "content": " ".join(words)}, "finish_reason": reason}

@@ -249,5 +249,5 @@ class TGIClient(HttpClient):
             prompt_tokens=int(counted) if counted.isdecimal() and len(counted) < 30 else None,
             completion_tokens=made.details.generated_tokens,
             logprobs=made.details.logprobs() if scored else None,
-            model=self._info.model_id,  # This route names no model, and the chat route names this one.
+            model=self._info.model_id or None,  # This route names no model, and the chat route names this one.
         )

@@ -159,7 +159,7 @@ class Reply(msgspec.Struct):
             tool_calls=[call.tool_call() for call in message.tool_calls] if message.tool_calls else None,
             logprobs=choice.logprobs.scored() if choice.logprobs else None,
             error=error,
-            model=self.model,
+            model=self.model or None,
         )
 
     def complaint(self) -> object:
