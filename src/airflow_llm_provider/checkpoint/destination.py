@@ -121,6 +121,14 @@ class Destination:
 
         list(in_parallel(delete_one, names))
 
+    def is_whole(self) -> bool:
+        """Say whether the folder holds exactly the parts of its plan, each with all its rows."""
+        files, plan = self.files(), self.read_plan()
+        if plan is None:
+            return False
+        footers = self.footers(files)
+        return not plan.parts or footers.keys() == accepted(plan, footers).keys() == plan.parts.keys()
+
     def withdraw_success(self) -> None:
         """Remove the report too. If this run were killed, it would go on describing results that have changed."""
         self._storage.delete(join(self.url, SUCCESS))
