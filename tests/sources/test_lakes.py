@@ -17,7 +17,7 @@ from pyiceberg.types import LongType, StringType
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, NoRows, StorageError
 from airflow_llm_provider.hooks import StorageHook
 from airflow_llm_provider.sources import Delta, Iceberg
-from airflow_llm_provider.sources.opening import AnySource
+from airflow_llm_provider.sources.opening import Surroundings, open_source
 from airflow_llm_provider.storage import Storage
 from tests.support import lakes
 
@@ -53,7 +53,10 @@ def ids(source):
 
 
 def assert_any_range_is_read(table):
-    source, live = AnySource(Storage(), table, {}), [number for number in range(3000) if number not in DELETED]
+    source, live = (
+        open_source(table, Surroundings(storage=Storage())),
+        [number for number in range(3000) if number not in DELETED],
+    )
     (shard,) = source.shards()
     layout = source.describe(shard)
     assert layout.rows == len(live)

@@ -14,7 +14,7 @@ from airflow_llm_provider.hooks.connections import login_for, logins
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from airflow_llm_provider.sources.lake import LakeTable
+    from airflow_llm_provider.sources.spec import SourceSpec
     from airflow_llm_provider.storage import Entry, Storage
 
 Location = str | os.PathLike[str]
@@ -35,19 +35,19 @@ class StorageHook(BaseHook):
         return self._storage.open(os.fspath(url), mode)
 
     def read_batches(
-        self, url: Location | LakeTable, *, csv: Mapping[str, Any] | None = None
+        self, url: Location | SourceSpec, *, csv: Mapping[str, Any] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The rows of a file, folder, glob or table, streamed in one schema, as a job's ``source`` would read them.
 
         :param csv: How to read CSV files: their ``delimiter``, ``skip_rows``, ``quote`` and ``escape``.
         """
-        from airflow_llm_provider.sources.lake.arguments import parse_table
-        from airflow_llm_provider.sources.opening import AnySource
+        from airflow_llm_provider.sources.opening import Surroundings, open_source
+        from airflow_llm_provider.sources.spec import parse_spec
         from airflow_llm_provider.sources.tables import read_batches
 
-        table = parse_table(url)
-        given, catalog = table or [os.fspath(cast(Location, url))], logins(table.conn_ids() if table else [])
-        return read_batches(AnySource(self._storage, given, csv or {}, logins=catalog))
+        table = parse_spec(url)
+        given, found = table or [os.fspath(cast(Location, url))], logins(table.conn_ids() if table else [])
+        return read_batches(open_source(given, Surroundings(storage=self._storage, logins=found, csv=csv or {})))
 
     def list(self, url: Location) -> list[Entry]:
         """Every file below a folder, in order, each with its ``url`` and ``size``."""

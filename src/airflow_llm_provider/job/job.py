@@ -1,7 +1,6 @@
 """A job: the options of the inference, with where the rows come from and where the answers go."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -18,31 +17,11 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.job.limits import checked_time
 from airflow_llm_provider.job.options import InferenceOptions, Mark, Names
 from airflow_llm_provider.sources.csv_options import CsvArgument
-from airflow_llm_provider.sources.lake import LakeTable
-from airflow_llm_provider.sources.lake.arguments import address, parse_table
+from airflow_llm_provider.sources.spec import SourceSpec, location, parse_source, urls_of
 
 PREVIEW_FOLDER = "_preview"
 # This many rows are read of a preview that is named by its path, since no summary then says how many it has.
 _ROWS_OF_A_PREVIEW = 1000
-
-
-def _location(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
-        raise ValueError("should be a path or a URL")
-    return storage.normalise(os.fspath(value).strip())
-
-
-def _sources(value: object) -> list[str]:
-    """List the sources. One may be another task's XCom, which is its summary, or a list or a mapping of summaries."""
-    if isinstance(value, Mapping) and "destination" in value:
-        return _sources(value["destination"])
-    if isinstance(value, Mapping) and value and all(isinstance(item, Mapping) for item in value.values()):
-        return _sources(value.values())
-    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
-        return [source for item in value for source in _sources(item)]
-    if parse_table(value):
-        raise ValueError("can't be a list that holds a table. Give each table a job of its own")
-    return [_location(value)]
 
 
 def is_preview(url: str) -> bool:
@@ -54,20 +33,16 @@ def _rows_of(source: object) -> int:
     """Count the rows that the summaries in a source tell of."""
     if isinstance(source, Mapping):
         return int(source.get("rows") or 0) if "destination" in source else _rows_of(list(source.values()))
+    if isinstance(source, SourceSpec):
+        return _rows_of(list(vars(source).values()))
     return sum(map(_rows_of, source)) if isinstance(source, list | tuple) else 0
-
-
-def _source(value: object) -> list[str] | LakeTable:
-    if found := parse_table(value) or _sources(value):
-        return found
-    raise ValueError("should have at least 1 item")
 
 
 class Job(InferenceOptions):
     """The options of the inference, with where the rows come from and where the answers go."""
 
-    source: Annotated[list[str] | LakeTable, Mark.ROWS, PlainValidator(_source), PlainSerializer(str)]
-    destination: Annotated[str, Mark.NEUTRAL, BeforeValidator(_location)]
+    source: Annotated[list[str] | SourceSpec, Mark.ROWS, PlainValidator(parse_source), PlainSerializer(str)]
+    destination: Annotated[str, Mark.NEUTRAL, BeforeValidator(location)]
     source_conn_id: Annotated[str | None, Mark.NEUTRAL] = None
     destination_conn_id: Annotated[str | None, Mark.NEUTRAL] = None
     csv: Annotated[CsvArgument, Mark.ROWS] = Field(default_factory=dict)
@@ -77,7 +52,7 @@ class Job(InferenceOptions):
     if_empty: Annotated[Literal["fail", "skip", "succeed"], Mark.NEUTRAL] = "fail"
     keep_columns: Annotated[Names | None, Mark.ROWS] = None
     column_prefix: Annotated[str, Mark.ANSWERS] = "llm_"
-    answer_cache: Annotated[Annotated[str, BeforeValidator(_location)] | None, Mark.NEUTRAL] = None
+    answer_cache: Annotated[Annotated[str, BeforeValidator(location)] | None, Mark.NEUTRAL] = None
     answer_cache_days: Annotated[int, Mark.NEUTRAL] = Field(30, ge=1, le=36_500)
     pause_at: Annotated[Annotated[str, PlainValidator(checked_time)] | None, Mark.NEUTRAL] = None
     token_budget: Annotated[int | None, Mark.NEUTRAL] = Field(None, ge=1)
@@ -114,19 +89,17 @@ class Job(InferenceOptions):
 
     @property
     def source_urls(self) -> list[str]:
-        """The URLs that the source names. A table in a catalog has none."""
-        if isinstance(self.source, list):
-            return self.source
-        return [] if self.source.conn_ids() else [address(self.source)]
+        """The URLs that the source names. A query, or a table in a catalog, has none."""
+        return urls_of(self.source)
 
     def conn_ids(self) -> list[str]:
-        catalog = [] if isinstance(self.source, list) else self.source.conn_ids()
-        return [*self.engine.conn_ids(), *catalog, *filter(None, (self.source_conn_id, self.destination_conn_id))]
+        source = [] if isinstance(self.source, list) else self.source.conn_ids()
+        return [*self.engine.conn_ids(), *source, *filter(None, (self.source_conn_id, self.destination_conn_id))]
 
     def describe(self) -> dict[str, Any]:
         """Return the job as JSON values, for the manifest."""
         described = {**dict(self), "engine": self.engine.to_dict(), "sampling": self.make_mode().request_sampling()}
-        if isinstance(self.source, LakeTable):
+        if isinstance(self.source, SourceSpec):
             described["source"] = self.source.to_dict()
         described["ask_again"] = self.ask_again and self.ask_again.model_dump()
         if function := self.function:

@@ -1,12 +1,17 @@
 """Every kind of source has the ``Source`` interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
+
+from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.types import Endpoint, Login
+
+_PINNED = {"delta": "version", "iceberg": "snapshot"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Pin:
-    """A pin names one snapshot of a Delta Lake or Iceberg table."""
+    """A pin names one state of a source that moves on: a table's snapshot, or the copy of a query's rows."""
 
     kind: str
     #: The table's URL, or its name in its catalog.
@@ -44,7 +49,7 @@ class Pin:
     schema_id: int = 0
 
     def __str__(self) -> str:
-        return f"{'version' if self.kind == 'delta' else 'snapshot'} {self.snapshot} of {self.table}"
+        return f"{_PINNED.get(self.kind, 'copy')} {self.snapshot} of {self.table}"
 
 
 class Span(NamedTuple):
@@ -66,8 +71,38 @@ class Layout:
         return sum(span.rows for span in self.spans)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """All that a source may need of its job. The defaults are those of a reader without a job."""
+
+    #: The store of the source's URLs.
+    storage: Storage
+    logins: Mapping[str, Login] = field(default_factory=dict)
+    #: The ``csv`` argument.
+    csv: Mapping[str, Any] = field(default_factory=dict)
+    #: The names of the columns that will be used, which show where a CSV file's header is.
+    columns: Collection[str] = ()
+    #: The folder ``_source`` in the job's own destination, where a source may keep what it made, and its store.
+    copies: str = ""
+    copies_storage: Storage = field(default_factory=Storage)
+    #: Whether nothing may be written to ``copies``, as in a check or an estimate.
+    scratch_only: bool = True
+    #: Leads ``models/tokenizer.py`` to the engine's tokenizer.
+    tokenizer: Endpoint | None = None
+
+
 class Source(ABC):
     """A source lists its shards and reads their rows. Messages name it by ``str(source)``."""
+
+    #: The state that is read, if the source moves on. Listing the shards sets it, unless ``stay_at`` has.
+    pin: Pin | None = None
+
+    def stay_at(self, pin: Pin) -> bool:
+        """Read this earlier state and return True, unless it is another source's, or the user has chosen one."""
+        return False
+
+    def tidy(self) -> None:  # noqa: B027
+        """Remove the copies that don't belong to ``pin``. It is called once the job has finished."""
 
     @abstractmethod
     def shards(self) -> list[Shard]:

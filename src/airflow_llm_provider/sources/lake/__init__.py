@@ -1,15 +1,21 @@
 """Delta Lake and Iceberg tables. Dag files import this module, so the readers beside it load only when a task runs."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from airflow_llm_provider.component import Component
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.sources.spec import SourceSpec, location
+
+if TYPE_CHECKING:
+    from airflow_llm_provider.sources.base import Pin, Source, Surroundings
 
 
 @dataclass
-class Delta(Component):
+class Delta(SourceSpec):
     """A Delta Lake table as a job's ``source``.
 
     :param url: The table's folder.
@@ -24,9 +30,30 @@ class Delta(Component):
     version: int | str | None = None
     partitions: Mapping[str, Any] | None = None
 
+    def __str__(self) -> str:
+        return os.fspath(self.url)
+
+    def checked(self) -> Self:
+        if self.version is not None and not str(self.version).strip().isdecimal():
+            raise InvalidJob(f"A Delta table's version is a number from 0, and this is {self.version!r}.")
+        return replace(self, url=location(self.url))
+
+    def urls(self) -> list[str]:
+        return [str(self)]
+
+    def open(self, surroundings: Surroundings) -> Source:
+        from airflow_llm_provider.sources.lake.table import LakeSource
+
+        def snapshot(pin: Pin | None) -> Source | None:
+            from airflow_llm_provider.sources.lake.delta import open_delta
+
+            return open_delta(str(self), self.version, self.partitions, surroundings.storage, pin)
+
+        return LakeSource(self.kind, str(self), self.version is not None, snapshot)
+
 
 @dataclass
-class Iceberg(Component):
+class Iceberg(SourceSpec):
     """An Iceberg table as a job's ``source``.
 
     :param table: Its name in the catalog, such as ``shop.reviews``, or else its folder or one of its metadata files.
@@ -43,5 +70,22 @@ class Iceberg(Component):
     snapshot: int | str | None = None
     partitions: Mapping[str, Any] | None = None
 
+    def __str__(self) -> str:
+        return os.fspath(self.table)
 
-LakeTable = Delta | Iceberg
+    def checked(self) -> Self:
+        return replace(self, table=str(self).strip() if self.catalog_conn_id else location(self.table))
+
+    def urls(self) -> list[str]:
+        return [] if self.catalog_conn_id else [str(self)]
+
+    def open(self, surroundings: Surroundings) -> Source:
+        from airflow_llm_provider.sources.lake.table import LakeSource
+
+        def snapshot(pin: Pin | None) -> Source | None:
+            from airflow_llm_provider.sources.lake.iceberg import open_iceberg
+
+            catalog = surroundings.logins[self.catalog_conn_id] if self.catalog_conn_id else None
+            return open_iceberg(str(self), self.snapshot, self.partitions, surroundings.storage, pin, catalog)
+
+        return LakeSource(self.kind, str(self), self.snapshot is not None, snapshot)

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,7 @@ from pyroaring import BitMap64
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.sources.base import Pin
-from airflow_llm_provider.sources.lake import Delta, deletion_vectors
-from airflow_llm_provider.sources.lake.arguments import address
+from airflow_llm_provider.sources.lake import deletion_vectors
 from airflow_llm_provider.sources.lake.projection import by_id
 from airflow_llm_provider.sources.lake.snapshot import DataFile, Snapshot, chosen_partitions
 from airflow_llm_provider.storage import Storage, join, normalise
@@ -35,15 +34,16 @@ _READER_FEATURES = {
 _Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 
 
-def open_delta(table: Delta, storage: Storage, pin: Pin | None) -> Snapshot | None:
+def open_delta(
+    root: str, version: int | str | None, partitions: Mapping[str, Any] | None, storage: Storage, pin: Pin | None
+) -> Snapshot | None:
     """Return the snapshot that is named or pinned, or else the latest. None means that nothing is there."""
-    root = address(table)
     names = [entry.url.partition(f"{root}/_delta_log/")[2] for entry in storage.scan(join(root, "_delta_log"))]
     if not (versions := [int(match[1]) for match in map(_COMMIT.fullmatch, names) if match]):
         if any(storage.scan(root)):
             raise InvalidInput(f"{root} is no Delta Lake table: it has no _delta_log with a commit. Check the path.")
         return None
-    pin = pin or Pin(Delta.kind, root, max(versions) if table.version is None else int(table.version))
+    pin = pin or Pin("delta", root, max(versions) if version is None else int(version))
     if pin.snapshot not in versions:
         raise InvalidInput(
             f"There is no {pin}: its log has the versions {min(versions)} to {max(versions)}. "
@@ -63,7 +63,7 @@ def open_delta(table: Delta, storage: Storage, pin: Pin | None) -> Snapshot | No
                 "Read another version, upgrade deltalake, or export the table to plain Parquet."
             ) from None
     partitioned = pa.schema([schema.field(name) for name in metadata.partition_columns])
-    chosen = chosen_partitions(table.partitions, partitioned, root)
+    chosen = chosen_partitions(partitions, partitioned, root)
     used = [name for name in ("path", "size_bytes", "partition", "deletion_vector") if name in actions.column_names]
     files = [_data_file(storage, root, action) for action in actions.select(used).to_pylist()]
     files = [file for file in files if all(file.constants[name] in values for name, values in chosen.items())]

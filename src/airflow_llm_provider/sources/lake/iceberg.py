@@ -19,8 +19,7 @@ from pyroaring import BitMap64
 from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from airflow_llm_provider.sources.base import Pin
 from airflow_llm_provider.sources.files import explaining_damage
-from airflow_llm_provider.sources.lake import Iceberg, deletion_vectors
-from airflow_llm_provider.sources.lake.arguments import address
+from airflow_llm_provider.sources.lake import deletion_vectors
 from airflow_llm_provider.sources.lake.iceberg_catalog import load_table, storage_url
 from airflow_llm_provider.sources.lake.projection import FIELD_ID, by_id
 from airflow_llm_provider.sources.lake.snapshot import DataFile, Snapshot, chosen_partitions
@@ -28,11 +27,19 @@ from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 
 
-def open_iceberg(given: Iceberg, storage: Storage, pin: Pin | None, catalog: Login | None) -> Snapshot | None:
+def open_iceberg(
+    name: str,
+    wanted: int | str | None,
+    partitions: Mapping[str, Any] | None,
+    storage: Storage,
+    pin: Pin | None,
+    catalog: Login | None,
+) -> Snapshot | None:
     """Return the snapshot that is named or pinned, or else the current one. None means that there is none."""
-    name = address(given)
     try:
-        if (table := load_table(given, storage, catalog)) is None or (pin := pin or _choose(table, given)) is None:
+        if (table := load_table(name, storage, catalog)) is None or (
+            pin := pin or _choose(table, name, wanted)
+        ) is None:
             return None
         if table.snapshot_by_id(pin.snapshot) is None or pin.schema_id not in table.schemas():
             raise InvalidInput(f"There is no {pin}: it may have expired. Name another in Iceberg(table, snapshot=...).")
@@ -45,7 +52,7 @@ def open_iceberg(given: Iceberg, storage: Storage, pin: Pin | None, catalog: Log
 
     fields = {spec: _partition_fields(table, spec) for spec in {task.file.spec_id for task in tasks}}
     known = {field.name: field for some in fields.values() for field in some}
-    chosen = chosen_partitions(given.partitions, pa.schema(known.values()), name) if tasks else {}
+    chosen = chosen_partitions(partitions, pa.schema(known.values()), name) if tasks else {}
     files = [
         _data_file(storage, table, schema, task)
         for task in tasks
@@ -55,16 +62,16 @@ def open_iceberg(given: Iceberg, storage: Storage, pin: Pin | None, catalog: Log
     return Snapshot(storage, pin, storage_url(table.location()), columns, find_field, files)
 
 
-def _choose(table: Table, given: Iceberg) -> Pin | None:
-    name, wanted = address(given), str(given.snapshot).strip()
-    if given.snapshot is None:
+def _choose(table: Table, name: str, given: int | str | None) -> Pin | None:
+    wanted = str(given).strip()
+    if given is None:
         current = table.current_snapshot()
-        return Pin(Iceberg.kind, name, current.snapshot_id, table.schema().schema_id) if current else None
+        return Pin("iceberg", name, current.snapshot_id, table.schema().schema_id) if current else None
     snapshot = table.snapshot_by_name(wanted) or (table.snapshot_by_id(int(wanted)) if wanted.isdecimal() else None)
     if snapshot is None:
         raise InvalidJob(f"{name} has no snapshot, tag or branch {wanted}. It may have expired: name another.")
     schema_id = table.schema().schema_id if snapshot.schema_id is None else snapshot.schema_id
-    return Pin(Iceberg.kind, name, snapshot.snapshot_id, schema_id)
+    return Pin("iceberg", name, snapshot.snapshot_id, schema_id)
 
 
 def _unreadable(name: str, cause: str) -> InvalidInput:

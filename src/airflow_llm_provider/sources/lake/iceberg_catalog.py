@@ -12,8 +12,6 @@ from pyiceberg.io import FileIO, InputFile, OutputFile
 from pyiceberg.table import StaticTable, Table
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, ProviderError, StorageError
-from airflow_llm_provider.sources.lake import Iceberg
-from airflow_llm_provider.sources.lake.arguments import address
 from airflow_llm_provider.storage import Storage, join, normalise
 from airflow_llm_provider.storage.urls import parse
 from airflow_llm_provider.types import Login
@@ -57,10 +55,9 @@ class _StoredFile(InputFile):
         return io.BytesIO(self._storage.read(self._url))
 
 
-def load_table(table: Iceberg, storage: Storage, catalog: Login | None) -> Table | None:
+def load_table(name: str, storage: Storage, catalog: Login | None) -> Table | None:
     """Return the table as it is now. None means that its folder holds nothing."""
     properties: dict[str, Any] = {"py-io-impl": f"{__name__}.StorageIO", _STORAGE: storage}
-    name = address(table)
     if catalog:
         return _from_catalog(name, catalog, properties)
     if name.endswith(".metadata.json"):

@@ -8,7 +8,7 @@ import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
 
@@ -42,7 +42,7 @@ class DataFile:
 @dataclass(frozen=True)
 class Snapshot(Source):
     storage: Storage
-    pin: Pin
+    pin: Pin = field()
     #: The table's folder, at which the shards' names start.
     root: str
     #: The table's columns, whose metadata ``find_field`` uses to know them in a data file.
@@ -91,8 +91,8 @@ class Snapshot(Source):
     ) -> Iterator[pa.RecordBatch]:
         deleted, parquet = data.deleted(), pq.ParquetFile(file)
         stored, count = parquet.schema_arrow, parquet.metadata.num_rows
-        wanted = [field for field in self.schema if field.name in set(names)] or [self.schema.field(0)]
-        found = [self.find_field(field, stored) for field in wanted]
+        wanted = [column for column in self.schema if column.name in set(names)] or [self.schema.field(0)]
+        found = [self.find_field(column, stored) for column in wanted]
 
         def position(row: int) -> int:
             """Turn a number among the live rows into one among the file's rows."""
@@ -101,13 +101,13 @@ class Snapshot(Source):
         row, end = position(start), count if stop is None else position(stop)
         for batch in parquet_format.read(file, data.url, pa.schema(filter(None, found)), row, end):
             columns = [
-                project(batch.column(own.name), field.type, self.find_field)
+                project(batch.column(own.name), column.type, self.find_field)
                 if own
-                else pa.repeat(pa.scalar(data.constants.get(field.name), field.type), len(batch))
-                for field, own in zip(wanted, found, strict=True)
+                else pa.repeat(pa.scalar(data.constants.get(column.name), column.type), len(batch))
+                for column, own in zip(wanted, found, strict=True)
             ]
             rows, row = range(row, row + len(batch)), row + len(batch)
-            batch = pa.record_batch(columns, [field.name for field in wanted])
+            batch = pa.record_batch(columns, [column.name for column in wanted])
             if deleted.range_cardinality(rows.start, rows.stop):
                 batch = batch.filter(pa.array([each not in deleted for each in rows]))
             if batch.num_rows:
