@@ -8,20 +8,20 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from airflow_llm_provider.dispatch.queue import RequestGroup, RequestQueue
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.job import InferenceOptions
 from airflow_llm_provider.modes.asker import Asker, Check
 from airflow_llm_provider.modes.base import Prepared
 from airflow_llm_provider.options import check_keys
-from airflow_llm_provider.threads import Stop, first_of, run_until_stopped
+from airflow_llm_provider.threads import Stop, run_until_stopped
 from airflow_llm_provider.types import Answer, Request
 
 __all__ = ["run_steps"]
 
 Reply = str | Mapping[str, Any] | Answer | RowFailed
-_OPTIONS = ("output_schema", "system", "prompt_vars", "mode", "sampling", "max_calls", "row_timeout", "stall_timeout")
+_OPTIONS = ("output_schema", "system", "prompt_vars", "mode", "sampling", "allowed_addresses")
+_LIMITS = ("max_calls", "max_attempts", "row_timeout", "stall_timeout")
 
 
 def run_steps(
@@ -32,27 +32,28 @@ def run_steps(
 ) -> list[dict[str, Any]]:
     """Run the function on each row in turn, as a job would. ``llm.split`` counts a word as a token.
 
+    A function that is given to ``llm.once`` is really called.
+
     :param replies: The model's replies in order, or a function from a call's messages to its reply. A reply is text, a
         value to send as JSON, an ``Answer``, or a ``RowFailed`` for a call that fails.
     :param options: A job's ``output_schema``, ``system``, ``prompt_vars``, ``mode``, ``sampling`` and limits.
     :return: Each row with its result columns, and with ``prompts``, which lists what its calls sent.
     """
-    check_keys(options, _OPTIONS, "run_steps call")
+    check_keys(options, (*_OPTIONS, *_LIMITS), "run_steps call")
     job = InferenceOptions.parse({**options, "steps": steps, "engine": VLLM(model="scripted")})
     table = pa.Table.from_pylist([dict(row) for row in rows])
     mode, script = job.make_mode(table.schema), replies if callable(replies) else _in_order(replies)
 
     async def run_row(number: int, row: dict[str, Any]) -> dict[str, Any]:
-        asker = _ScriptedAsker(RequestGroup(queue), script, f"row {number}")
-        answer = await mode.answer(Prepared((), row), asker)
+        asker = _ScriptedAsker(script, f"row {number}")
+        answer = await mode.answer(Prepared((), row, direct=False), asker)
         results = {f"llm_{name}": column.array(name, [answer])[0].as_py() for name, column in mode.columns().items()}
         return {**row, **results, "prompts": asker.prompts}
 
-    async def run_rows() -> list[dict[str, Any]] | None:
+    async def run_rows() -> list[dict[str, Any]]:
         return [await run_row(number, row) for number, row in enumerate(mode.rows(table))]
 
-    queue = RequestQueue(job.limits(mode), lambda: None)
-    return run_until_stopped(first_of(run_rows(), mode.supervise(queue)), Stop()) or []
+    return run_until_stopped(run_rows(), Stop())
 
 
 def _in_order(replies: Sequence[Reply]) -> Callable[[Any], Reply]:
@@ -67,8 +68,8 @@ def _in_order(replies: Sequence[Reply]) -> Callable[[Any], Reply]:
 
 
 class _ScriptedAsker(Asker):
-    def __init__(self, group: RequestGroup, script: Callable[[Any], Reply], row_id: str) -> None:
-        super().__init__(group, row_id)
+    def __init__(self, script: Callable[[Any], Reply], row_id: str) -> None:
+        super().__init__(None, row_id)
         self._script = script
         self.prompts: list[Any] = []
 

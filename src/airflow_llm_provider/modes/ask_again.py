@@ -1,74 +1,51 @@
 """With ``ask_again``, a row whose answer was cut off or is invalid is asked again, with other sampling or a hint."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
 
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Mode, Prepared
+from airflow_llm_provider.modes.options import AskAgain
 from airflow_llm_provider.modes.sampling import merge_sampling
-from airflow_llm_provider.options import Options
 from airflow_llm_provider.types import TRANSIENT_KINDS, Answer, Request, is_token_ids
 
-if TYPE_CHECKING:
-    from airflow_llm_provider.modes.completion import Completion
 
-# Finish reasons, and those kinds of error that another request could mend.
-_Reason = Literal[
-    "length", "content_filter", "tool_calls", "stop", "invalid_output", "rejected", "too_long", "timeout", "unavailable"
-]
-
-
-class AskAgain(Options):
-    noun = "ask_again"
-
-    when: Annotated[list[_Reason], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
-        ["length", "invalid_output"], min_length=1
-    )
-    #: Options over the row's own.
-    sampling: dict[str, Any] = Field(default_factory=dict)
-    times: int = Field(1, ge=1, le=20)
-
-    def check(self, mode: Mode) -> None:
-        """Refuse sampling that the mode wouldn't take, and options with which nothing would ever be asked again."""
-        first, again = mode.request_sampling(), mode.request_sampling(self.sampling)
-        is_sampled = not Request(mode.name, "", first).deterministic or mode.job.sampling_column
-        if again == first and not is_sampled and not {"invalid_output", *TRANSIENT_KINDS} & set(self.when):
-            raise InvalidJob(
-                "ask_again would repeat the same request, and get the same answer. Give it sampling of its own, such "
-                f'as "sampling": {{"max_tokens": {2 * first["max_tokens"]}}}.'
-            )
-
-    def applies_to(self, answer: Answer) -> bool:
-        return answer.finish_reason in self.when or bool(answer.error and answer.error.kind in self.when)
-
-    async def pursue(
-        self, mode: Completion, prepared: Prepared, reply: Answer, checked: Answer, engine: Asker
-    ) -> Answer:
-        """Ask until the answer is good, or ``times`` is used up. The result has the tokens of all the tries."""
-        request, tries = prepared.requests[0], [checked]
-        if mode.asks_first and not reply.input_truncated:
-            engine.keep(request, reply, mode.check, paid=prepared.reply is None)
-        sampling = {**request.sampling, **merge_sampling({}, self.sampling)}
-        while len(tries) <= self.times and self.applies_to(last := tries[-1]):
-            again = replace(request, prompt=_with_hint(request, last), sampling=sampling)
-            if again == request and again.deterministic and not (last.error and last.error.transient):
-                break  # The answer would be the same.
-            request = again
-            tries.append(await mode.validate(await mode.ask(request, prepared.row, engine, first=False)))
-        result = tries[-1]
-        if result.error and result.text is None:  # An earlier try's text was paid for, and may still be of use.
-            result = replace(result, text=next((one.text for one in reversed(tries) if one.text), None))
-        return replace(
-            result,
-            prompt_tokens=sum(one.prompt_tokens or 0 for one in tries),
-            completion_tokens=sum(one.completion_tokens or 0 for one in tries),
-            key=None,
+def check_ask_again(options: AskAgain, mode: Mode) -> None:
+    """Refuse sampling that the mode wouldn't take, and options with which nothing would ever be asked again."""
+    first, again = mode.request_sampling(), mode.request_sampling(options.sampling)
+    is_sampled = not Request(mode.name, "", first).deterministic or mode.job.sampling_column
+    if again == first and not is_sampled and not {"invalid_output", *TRANSIENT_KINDS} & set(options.when):
+        raise InvalidJob(
+            "ask_again would repeat the same request, and get the same answer. Give it sampling of its own, such "
+            f'as "sampling": {{"max_tokens": {2 * first["max_tokens"]}}}.'
         )
+
+
+async def pursue(
+    options: AskAgain, mode: Mode, prepared: Prepared, reply: Answer, checked: Answer, engine: Asker
+) -> Answer:
+    """Ask until the answer is good, or ``times`` is used up. The result has the tokens of all the tries."""
+    request, tries = prepared.requests[0], [checked]
+    if prepared.direct and not reply.input_truncated:
+        engine.keep(request, reply, mode.check, paid=prepared.reply is None)
+    sampling = {**request.sampling, **merge_sampling({}, options.sampling)}
+    while len(tries) <= options.times and options.applies_to(last := tries[-1]):
+        again = replace(request, prompt=_with_hint(request, last), sampling=sampling)
+        if again == request and again.deterministic and not (last.error and last.error.transient):
+            break  # The answer would be the same.
+        request = again
+        tries.append(await mode.validate(await mode.ask(request, prepared.row, engine, direct=False)))
+    result = tries[-1]
+    if result.error and result.text is None:  # An earlier try's text was paid for, and may still be of use.
+        result = replace(result, text=next((one.text for one in reversed(tries) if one.text), None))
+    return replace(
+        result,
+        prompt_tokens=sum(one.prompt_tokens or 0 for one in tries),
+        completion_tokens=sum(one.completion_tokens or 0 for one in tries),
+        key=None,
+    )
 
 
 def _with_hint(request: Request, answer: Answer) -> str | list[Any]:

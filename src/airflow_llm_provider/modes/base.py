@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import pyarrow as pa
@@ -15,16 +15,16 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import InvalidJob, RowFailed
-from airflow_llm_provider.modes.asker import Asker
+from airflow_llm_provider.modes.asker import Asker, Check
+from airflow_llm_provider.modes.files import NamedFiles
+from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.batch_file import is_batch_file
+from airflow_llm_provider.modes.prompts.images import addresses
 from airflow_llm_provider.modes.prompts.reader import PromptReader, Row
 from airflow_llm_provider.modes.sampling import OTHER_NAMES, merge_sampling
 from airflow_llm_provider.modes.truncation import shorten
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer, Request, RowError
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.job import InferenceOptions
 
 Sampling = Mapping[str, Any]
 SKIPPED = Answer(finish_reason="skipped")
@@ -40,6 +40,9 @@ class Prepared(msgspec.Struct, frozen=True, gc=False):
     row: Row | None = None
     #: A stored reply to its first request, where that isn't yet the row's result.
     reply: Answer | None = None
+    #: Whether its requests are sent just as they are, so that their answers can be looked up early. Those of a steps
+    #: function aren't known yet, and one that names a file is sent with the file's content.
+    direct: bool = True
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Mode:
     #: The id of the row that the user's prompt function is working on.
     rendering: str | None = None
 
-    def __init__(self, job: InferenceOptions, schema: pa.Schema, files: Storage | None) -> None:
+    def __init__(self, job: ModeOptions, schema: pa.Schema, files: Storage | None) -> None:
         self.job, self.schema, self.files = job, schema, files
         self.sampling = self._merge(self.default_sampling, job.sampling)
         self._shared_sampling = functools.lru_cache(4096)(self._sampling_for)
@@ -159,7 +162,8 @@ class Mode:
         except (InvalidJob, ValueError, TypeError, msgspec.DecodeError) as error:
             return [Answer(error=RowError("invalid_input", str(error)))] * samples
         kept = row if self.job.truncate_column else None
-        return [Prepared(_for_sample(requests, number), kept) for number in range(samples)]
+        direct = (type(prompt) is str and not self.job.image_columns) or not addresses(requests[0].prompt)
+        return [Prepared(_for_sample(requests, number), kept, None, direct) for number in range(samples)]
 
     def requests(self, row: Row, prompt: object, sampling: Sampling) -> tuple[Request, ...]:
         """Make the requests that a row begins with."""
@@ -169,7 +173,7 @@ class Mode:
 
     async def answer(self, prepared: Prepared, engine: Asker) -> Answer:
         """Ask the engine, as often as the row needs, and return the row's result."""
-        return await self.ask(prepared.requests[0], prepared.row, engine)
+        return await self.ask(prepared.requests[0], prepared.row, engine, direct=prepared.direct)
 
     def result_of(self, reply: Answer) -> Answer | None:
         """Return the result that a stored reply to a row's first requests gives, or None if the row must ask more."""
@@ -179,30 +183,58 @@ class Mode:
         """Run beside the job's rows until it is cancelled. An exception here fails the job."""
         await asyncio.Future()
 
-    async def ask(self, request: Request, row: Row | None, engine: Asker, *, first: bool = True) -> Answer:
+    async def ask(self, request: Request, row: Row | None, engine: Asker, *, direct: bool) -> Answer:
         """Send one request. If it is too long, and the job has a ``truncate_column``, send a shorter one.
 
-        :param first: Whether it is one of the requests that the row was prepared with.
+        :param direct: Whether it is one of the requests that the row was prepared with, and names no file.
         """
         try:
-            if first and self.asks_first:
-                reply = await engine.ask(request)
-            else:
-                reply = await engine.follow_up(await self.complete(request), self.check)
+            reply = await (engine.ask(request) if direct else self.follow_up(request, engine, self.check))
             if not (row and reply.error and reply.error.kind == "too_long"):
                 return reply
-            shorter = await shorten(self, request, row, engine)
+            if direct:
+                engine.keep(request, reply, self.check, paid=True)
+            for_row = functools.partial(self._for_row, request)
+            shorter = await shorten(row, self.prompts.truncate_column or "", for_row, engine)
             return replace(await engine.follow_up(shorter, self.check), input_truncated=True) if shorter else reply
         except RowFailed as failure:
             return Answer(error=failure.error)
+
+    async def follow_up(self, request: Request, engine: Asker, check: Check | None) -> Answer:
+        """Send a request with the content of the files that it names, or raise ``RowFailed`` if one can't be had."""
+        return await engine.follow_up(await self._files.put_into(request), check)
 
     def check(self, reply: Answer) -> Answer:
         """Return the reply, with an error if it isn't what the job asks for."""
         return reply
 
-    async def complete(self, request: Request) -> Request:
-        """Add what is too large to hold for every waiting row, just before the request is sent."""
-        return request
+    async def validate(self, reply: Answer) -> Answer:
+        """Do as ``check`` does, and run the user's own checks too."""
+        return self.check(reply)
+
+    def file_stamps(self, rows: list[Prepared | Answer]) -> list[str]:
+        """Return a stamp of each file that the rows' requests name, in order. This blocks."""
+        indirect = [row for row in rows if isinstance(row, Prepared) and not row.direct]
+        named = [address for row in indirect for request in row.requests for address in addresses(request.prompt)]
+        return self._files.stamps(named) if named else []
+
+    def reads(self) -> dict[str, str] | None:
+        """Return a hash of each file that the user's code has opened so far, outside ``llm.once``.
+
+        It is None once the code has touched what has no stamp, such as a socket, a process or a database.
+        """
+        return self.job.reads()
+
+    @functools.cached_property
+    def _files(self) -> NamedFiles:
+        return NamedFiles(self.job, self.files or Storage())
+
+    async def _for_row(self, request: Request, row: Row) -> Request:
+        """Return the request with the prompt of a row whose ``truncate_column`` has been shortened."""
+        if isinstance(prepared := self.prepare(row)[0], Answer):
+            column = self.prompts.truncate_column
+            raise RowFailed("too_long", f"The prompt is too long, and can't be made from a shorter {column}.")
+        return await self._files.put_into(replace(request, prompt=prepared.requests[0].prompt))
 
     def _sampling_for(self, own: bytes) -> dict[str, Any]:
         return self.request_sampling(msgspec.json.decode(own))

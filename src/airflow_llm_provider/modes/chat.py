@@ -8,10 +8,9 @@ import pyarrow as pa
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.base import Column, Sampling
 from airflow_llm_provider.modes.completion import Completion
-from airflow_llm_provider.modes.prompts.images import fetch_images, with_images
+from airflow_llm_provider.modes.prompts.images import with_images
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.sources.schemas import without_nulls
-from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Message, Request
 
 _TOOL_CALLS = pa.list_(pa.struct(dict.fromkeys(("id", "name", "arguments"), pa.string())))
@@ -47,11 +46,6 @@ class Chat(Completion):
         if system := self.prompts.system:
             messages = _with_system(system.render(row), messages)
         return (Request("chat", messages, sampling),)
-
-    async def complete(self, request: Request) -> Request:
-        if not (self.job.image_columns and self.files) or isinstance(request.prompt, str):
-            return request
-        return msgspec.structs.replace(request, prompt=await off_loop(fetch_images, self.files, request.prompt))
 
 
 def as_messages(value: object) -> list[Message]:

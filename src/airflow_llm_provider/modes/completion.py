@@ -8,12 +8,14 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.modes.ask_again import pursue
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Column, Mode, Prepared, Sampling
 from airflow_llm_provider.modes.expected import Expected
 from airflow_llm_provider.modes.prompts.batch_file import is_batch_file
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.modes.prompts.token_ids import token_ids
+from airflow_llm_provider.modes.reads import noting_reads
 from airflow_llm_provider.modes.structured import Structure
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Request, RowError
@@ -64,11 +66,11 @@ class Completion(Mode):
         return (Request(self.name, token_ids(self.job.engine, prompt), sampling),)
 
     async def answer(self, prepared: Prepared, engine: Asker) -> Answer:
-        reply = prepared.reply or await self.ask(prepared.requests[0], prepared.row, engine)
+        reply = prepared.reply or await self.ask(prepared.requests[0], prepared.row, engine, direct=prepared.direct)
         if not (again := self.job.ask_again):
             return self.check(reply)
         answer = await self.validate(reply)
-        return await again.pursue(self, prepared, reply, answer, engine) if again.applies_to(answer) else answer
+        return await pursue(again, self, prepared, reply, answer, engine) if again.applies_to(answer) else answer
 
     def result_of(self, reply: Answer) -> Answer | None:
         answer, again = self._validate(reply), self.job.ask_again
@@ -92,7 +94,10 @@ class Completion(Mode):
             )
 
     def _validate(self, reply: Answer) -> Answer:
-        return self._validators.check(self.check(reply)) if self._validators else self.check(reply)
+        if not self._validators:
+            return self.check(reply)
+        with noting_reads():
+            return self._validators.check(self.check(reply))
 
     @functools.cached_property
     def _validators(self) -> Expected | None:

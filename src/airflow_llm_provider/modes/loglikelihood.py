@@ -56,7 +56,9 @@ class Loglikelihood(Mode):
         return tuple(Request(self.name, context, sampling, choice) for choice in choices)
 
     async def answer(self, prepared: Prepared, engine: Asker) -> Answer:
-        answers = await asyncio.gather(*(self.ask(request, prepared.row, engine) for request in prepared.requests))
+        answers = await asyncio.gather(
+            *(self.ask(request, prepared.row, engine, direct=True) for request in prepared.requests)
+        )
         if failed := next((answer for answer in answers if answer.error), None):
             return failed
         scores = [score for answer in answers for score in answer.loglikelihoods or ()]

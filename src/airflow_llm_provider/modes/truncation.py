@@ -1,33 +1,26 @@
 """Shortens a row's ``truncate_column`` until the prompt leaves room for the answer, by the engine's own count."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.prompts.reader import Row
-from airflow_llm_provider.types import Answer, Request
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.modes.base import Mode
+from airflow_llm_provider.types import Request
 
 
-async def shorten(mode: Mode, request: Request, row: Row, engine: Asker) -> Request | None:
+async def shorten(
+    row: Row, column: str, request_for: Callable[[Row], Awaitable[Request]], engine: Asker
+) -> Request | None:
     """Return the request with as much of the column as fits, or None if the column or the limit is unknown."""
-    column, context = mode.prompts.truncate_column or "", engine.engine.context_length
-    if not (context and isinstance(text := row[column], str)):
+    if not (isinstance(text := row[column], str) and (context := await engine.context_length())):
         return None
     shortest = len(text) - len(text.lstrip()) + 1  # Leading blanks alone would make the row an empty one.
 
     async def measure(length: int) -> tuple[Request, int]:
-        shorter = mode.prepare({**row, column: text[: max(length, shortest)]})[0]
-        if isinstance(shorter, Answer):
-            raise RowFailed("too_long", f"The prompt is too long, and can't be made from a shorter {column}.")
-        candidate = await mode.complete(replace(request, prompt=shorter.requests[0].prompt))
-        counted = await engine.ask(replace(candidate, mode="count_tokens"))
+        candidate = await request_for({**row, column: text[: max(length, shortest)]})
+        counted = await engine.follow_up(replace(candidate, mode="count_tokens"))
         if counted.error and counted.error.kind != "too_long":
             raise RowFailed(counted.error.kind, counted.error.message)
         # vLLM won't even count a text that is many times too long.

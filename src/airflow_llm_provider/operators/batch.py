@@ -79,6 +79,7 @@ class BatchInferenceOperator(ProviderOperator):
     :param steps: An async function of ``(row, llm)`` that answers a row with as many calls as it needs.
     :param output_schema: A pydantic model or a JSON Schema for what ``steps`` returns.
     :param max_calls: The most calls that ``steps`` may make for one row (100).
+    :param allowed_addresses: Prefixes of the private URLs, and the folders on the worker, whose files rows may name.
     :param ask_again: Which answers to ask for again (``when``), with which ``sampling``, and how many ``times``.
     :param max_concurrency: A hard cap on requests in flight. By default it is found from the engine.
     :param max_error_rate: The share of rows that may fail (0.01).
@@ -127,6 +128,7 @@ class BatchInferenceOperator(ProviderOperator):
         steps: str | Callable[..., Awaitable[Any]] | None = None,
         output_schema: type | Mapping[str, Any] | None = None,
         max_calls: int | str | None = None,
+        allowed_addresses: Sequence[str] | str | None = None,
         ask_again: Mapping[str, Any] | None = None,
         max_concurrency: int | str | None = None,
         max_error_rate: float | str | None = None,

@@ -1,22 +1,28 @@
 """Saves the calls that one row makes, and sends none whose answer is stored."""
 
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from airflow_llm_provider.dispatch.queue import RequestGroup
-from airflow_llm_provider.modes.asker import Asker, Check
+from airflow_llm_provider.modes.asker import OF_ONE_ROW, Asker, Check, WouldAsk
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Endpoint, Request
 from airflow_llm_provider.working.reuse import Reuse
 
+_CONTEXT_LENGTH = Request("context_length", "", OF_ONE_ROW)
+
 
 class RowAsker(Asker):
-    """Saves each follow-up of one output row, and sends none whose answer is stored."""
+    """Saves each follow-up of one output row, and sends none whose answer is stored.
+
+    Without a ``group`` it replays the row: it gives stored failures too, and raises ``WouldAsk`` for all else.
+    """
 
     __slots__ = ("_repeats", "_reuse", "paid", "recalled", "recalled_tokens")
 
-    def __init__(self, group: RequestGroup, reuse: Reuse, row_id: str, sample: int) -> None:
+    def __init__(self, group: RequestGroup | None, reuse: Reuse, row_id: str, sample: int) -> None:
         super().__init__(group, row_id, sample)
         self._reuse = reuse
         self._repeats: Counter[bytes] | None = None
@@ -27,14 +33,27 @@ class RowAsker(Asker):
     def followed_up(self) -> bool:
         return self._repeats is not None
 
+    def ask(self, request: Request) -> Awaitable[Answer]:
+        return self._group.ask(request) if self._group else self._replay_first(request)
+
     async def follow_up(self, request: Request, check: Check | None = None) -> Answer:
         request, key = self._numbered(request)
-        if self._reuse.may_hold(request, key, self.row_id):
-            (reply,) = await off_loop(self._reuse.find, [(request, key, self.row_id)])
-            if reply:
-                self._count(request, reply, paid=False)
-                return check(reply) if check else reply
-        return self._save(request, key, await self._group.ask(request), check)
+        if reply := await self._recall(request, key):
+            self._count(request, reply, paid=False)
+            return check(reply) if check and not reply.error else reply
+        return self._save(request, key, await self._send(request), check)
+
+    async def once(self, request: Request, run: Callable[[], Awaitable[Answer]]) -> Answer:
+        request, key = self._numbered(request)
+        return await self._recall(request, key) or self._save(request, key, await run(), None)
+
+    async def context_length(self) -> int | None:
+        """Return the engine's own, which is saved for a replay."""
+        if not self._group:
+            return (await self._replay_first(_CONTEXT_LENGTH)).prompt_tokens
+        key = self._reuse.key([_CONTEXT_LENGTH], self.sample)
+        self._reuse.add_call(_CONTEXT_LENGTH, key, self.row_id, Answer(prompt_tokens=self.engine.context_length))
+        return self.engine.context_length
 
     async def count_tokens(self, request: Request) -> Answer:
         if self._reuse.tokenizer is None:
@@ -43,10 +62,31 @@ class RowAsker(Asker):
 
     def keep(self, request: Request, reply: Answer, check: Check, *, paid: bool) -> None:
         request, key = self._numbered(request)
-        if paid:
+        if paid and self._group:
             self._save(request, key, reply, check)
         else:
             self._count(request, reply, paid=False)
+
+    async def _replay_first(self, request: Request) -> Answer:
+        reply = await self._recall(request, self._reuse.key([request], self.sample))
+        assert reply
+        return reply
+
+    async def _recall(self, request: Request, key: bytes) -> Answer | None:
+        """Return the stored answer. In a replay there is always one, or else this raises."""
+        places = [(request, key)]
+        if not self._group:
+            places += [self._of_failure(request, key, transient=transient) for transient in (False, True)]
+        wanted = [(*place, self.row_id) for place in places if self._reuse.may_hold(*place, self.row_id)]
+        reply = next(filter(None, await off_loop(self._reuse.find, wanted)), None) if wanted else None
+        if not (reply or self._group):
+            raise WouldAsk(request)
+        return reply
+
+    def _of_failure(self, request: Request, key: bytes, *, transient: bool) -> tuple[Request, bytes]:
+        """Return the place of a failed reply. It has a key of its own, since a row that runs for real asks again."""
+        failed = Request("transient failure" if transient else "failure", key.hex(), request.sampling)
+        return failed, self._reuse.key([failed], 0)
 
     def _numbered(self, request: Request) -> tuple[Request, bytes]:
         """Return the request and its key. When a row repeats a sampled request, both get the number of the repeat."""
@@ -62,16 +102,17 @@ class RowAsker(Asker):
 
     def _save(self, request: Request, key: bytes, reply: Answer, check: Check | None) -> Answer:
         if reply.error:
+            self._reuse.add_call(*self._of_failure(request, key, transient=reply.error.transient), self.row_id, reply)
             return reply
         self._count(request, reply, paid=True)
         self._reuse.add_call(request, key, self.row_id, reply)
         checked = check(reply) if check else reply
-        if not checked.error:
+        if not checked.error and request.mode != "once":
             self._reuse.add_to_cache(request, key, reply, self.engine)
         return checked
 
     def _count(self, request: Request, reply: Answer, *, paid: bool) -> None:
-        if request.mode == "count_tokens":
+        if request.mode in ("count_tokens", "once") or reply.error:
             return
         self.paid += paid
         if not paid:

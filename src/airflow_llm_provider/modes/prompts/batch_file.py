@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from airflow_llm_provider.errors import RowFailed
+from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.sampling import SamplingOptions
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.job import InferenceOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +24,11 @@ _DELIVERY = {"stream", "stream_options", "encoding_format", "user", "metadata", 
 _KNOWN = {*SamplingOptions.model_fields, "max_completion_tokens", "n"}
 
 
-def is_batch_file(job: InferenceOptions, schema: pa.Schema) -> bool:
+def is_batch_file(job: ModeOptions, schema: pa.Schema) -> bool:
     return job.prompt is None and set(schema.names) >= BATCH_FILE_COLUMNS
 
 
-def read_request(job: InferenceOptions, row: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read_request(job: ModeOptions, row: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the row's prompt and sampling."""
     mode = next((mode for mode, route in _ROUTES.items() if str(row["url"]).endswith(route)), None)
     if mode != job.mode:

@@ -2,15 +2,35 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from airflow_llm_provider.errors import InvalidJob, NotFound, RowFailed, StorageError
-from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.types import Message
 
-MAX_IMAGE_BYTES = 64 << 20
-_FORMATS = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP", "bmp": rb"BM"}
+MAX_FILE_BYTES = 64 << 20
+_MEDIA = {"image_url": "image", "audio_url": "audio", "video_url": "video"}
+#: For each medium, its formats, and how a file of each begins.
+_FORMATS = {
+    "image": {
+        "image/png": rb"\x89PNG",
+        "image/jpeg": rb"\xff\xd8\xff",
+        "image/gif": rb"GIF8",
+        "image/webp": rb"RIFF....WEBP",
+        "image/bmp": rb"BM",
+        "image/tiff": rb"II\*\x00|MM\x00\*",
+        "image/avif": rb"....ftypavi[fs]",
+    },
+    "video": {"video/mp4": rb"....(?:ftyp|moov)", "video/webm": rb"\x1aE\xdf\xa3", "video/avi": rb"RIFF....AVI "},
+    "audio": {
+        "audio/wav": rb"RIFF....WAVE",
+        "audio/mpeg": rb"ID3|\xff[\xe0-\xff]",
+        "audio/flac": rb"fLaC",
+        "audio/ogg": rb"OggS",
+        "audio/mp4": rb"....ftyp",
+        "audio/webm": rb"\x1aE\xdf\xa3",
+    },
+}
 _STORED = "stored_image"
 
 
@@ -24,33 +44,47 @@ def with_images(values: list[Any], messages: list[Message]) -> list[Message]:
     return [*earlier, {**last, "content": [*images, *text]}]
 
 
-def fetch_images(storage: Storage, messages: list[Message]) -> list[Message]:
-    def fetched(content: list[Any]) -> list[Any]:
-        return [_fetch(storage, part["url"]) if part.get("type") == _STORED else part for part in content]
+def addresses(prompt: str | list[Any]) -> list[str]:
+    """List the addresses of the images, and other media, that a prompt names and doesn't hold."""
+    found: list[str] = []
+    with_contents(prompt, lambda address, _: found.append(address))
+    return found
 
-    # The job's images are in the last turn of the prompt. Further turns are a request to mend the answer.
-    last = max(number for number, message in enumerate(messages) if isinstance(message.get("content"), list))
-    return [*messages[:last], {**messages[last], "content": fetched(messages[last]["content"])}, *messages[last + 1 :]]
+
+def with_contents(prompt: str | list[Any], content_of: Callable[[str, str], object]) -> str | list[Any]:
+    """Copy a prompt, with ``content_of(address, medium)`` in place of each address. A medium is a word like "image"."""
+
+    def filled(value: Any, name: str, medium: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [filled(item, name, medium) for item in value]
+        if isinstance(value, Mapping):
+            if value.get("type") == _STORED:
+                value = {"type": "image_url", "image_url": {"url": value.get("url")}}
+            return {key: filled(inner, str(key), _MEDIA.get(key, medium)) for key, inner in value.items()}
+        is_address = isinstance(value, str) and name.endswith("url") and not value.startswith("data:")
+        return content_of(value, medium) if is_address else value
+
+    if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], Mapping)):
+        return prompt
+    return [
+        turn if isinstance(turn.get("content"), str | None) else {**turn, "content": filled(turn["content"], "", "")}
+        for turn in prompt
+    ]
 
 
 def has_image_address(prompt: str | list[Any]) -> bool:
-    """Whether the prompt names an image, or other media, whose content it doesn't hold."""
-    if isinstance(prompt, str) or not isinstance(prompt[0], Mapping):
-        return False
-    contents = [content for message in prompt if isinstance(content := message.get("content"), list)]
-    parts = [
-        part for content in contents for part in content if isinstance(part, Mapping) and part.get("type") != "text"
-    ]
-    return any(map(_holds_address, parts))
+    """Whether the prompt names a file whose content it doesn't hold."""
+    return bool(addresses(prompt))
 
 
-def _holds_address(value: object) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    for name, inner in value.items():
-        if str(name).endswith(("url", "file_id")) and isinstance(inner, str) and not inner.startswith("data:"):
-            return True
-    return any(map(_holds_address, value.values()))
+def data_url(data: bytes, name: str, medium: str = "image") -> str:
+    """Return a file's content as a prompt holds it."""
+    if len(data) > MAX_FILE_BYTES:
+        raise RowFailed("too_long", f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB.")
+    formats = _FORMATS.get(medium) or {kind: start for each in _FORMATS.values() for kind, start in each.items()}
+    if not (kind := next((kind for kind, start in formats.items() if re.match(start, data, re.DOTALL)), None)):
+        raise RowFailed("invalid_input", f"{name} is none of: {', '.join(kind.split('/')[1] for kind in formats)}.")
+    return f"data:{kind};base64,{b64encode(data).decode()}"
 
 
 def _parts(value: Any) -> Iterator[dict[str, Any]]:
@@ -60,27 +94,8 @@ def _parts(value: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(value, Mapping):  # As Hugging Face datasets store an image.
         yield from _parts(value.get("bytes") or value.get("path"))
     elif isinstance(value, bytes):
-        yield _inline(value, "The row's image")
+        yield {"type": "image_url", "image_url": {"url": data_url(value, "The row's image")}}
     elif isinstance(value, str) and value.startswith(("data:", "http://", "https://")):
         yield {"type": "image_url", "image_url": {"url": value}}
     elif value:
         yield {"type": _STORED, "url": str(value)}
-
-
-def _fetch(storage: Storage, url: str) -> dict[str, Any]:
-    try:
-        with storage.open(url, "rb") as file:
-            return _inline(file.read(MAX_IMAGE_BYTES + 1), url)
-    except (NotFound, InvalidJob) as error:
-        raise RowFailed("invalid_input", str(error)) from error
-    except StorageError as error:
-        raise RowFailed("unavailable", str(error)) from error
-
-
-def _inline(data: bytes, name: str) -> dict[str, Any]:
-    kind = next((kind for kind, start in _FORMATS.items() if re.match(start, data, re.DOTALL)), None)
-    if kind is None:
-        raise RowFailed("invalid_input", f"{name} is none of: {', '.join(_FORMATS)}.")
-    if len(data) > MAX_IMAGE_BYTES:
-        raise RowFailed("too_long", f"{name} is larger than {MAX_IMAGE_BYTES >> 20} MiB.")
-    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{b64encode(data).decode()}"}}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
+from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.batch_file import is_batch_file, read_request
 from airflow_llm_provider.modes.prompts.conversations import as_conversation, as_message, sendable
 from airflow_llm_provider.modes.prompts.template import Template, mentioned
@@ -19,30 +20,27 @@ from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
 from airflow_llm_provider.sources.columns import find_column, folded, only_columns, require_column
 from airflow_llm_provider.sources.schemas import without_nulls
 
-if TYPE_CHECKING:
-    from airflow_llm_provider.job import InferenceOptions, Job
-
 Row = dict[str, Any]
 
 _UNREADABLE = "\0unreadable"
 _LOOK_UP = re.compile(r"""(?:\w\[|\.get\()\s*(["'])([^"'\n]+)\1""")
 
 
-def columns_read(job: InferenceOptions) -> set[str] | None:
+def columns_read(job: ModeOptions) -> set[str] | None:
     """Return the folded names of the columns that the job's prompts may use, or None if they may use any."""
     return None if job.function else _in_arguments(job) | (set() if job.prompt else BATCH_FILE_COLUMNS)
 
 
-def columns_named(job: Job) -> set[str]:
+def columns_named(job: ModeOptions) -> set[str]:
     """Return the columns that the job names. A function names one as ``row["text"]`` or ``row.get("text")``."""
-    names = {*_in_arguments(job), *(job.keep_columns or ())}
+    names = {*_in_arguments(job), *(getattr(job, "keep_columns", None) or ())}
     if function := job.function:
         with suppress(OSError, TypeError):
             names |= {name for _, name in _LOOK_UP.findall(inspect.getsource(getattr(function, "func", function)))}
     return names - job.prompt_vars.keys()
 
 
-def _in_arguments(job: InferenceOptions) -> set[str]:
+def _in_arguments(job: ModeOptions) -> set[str]:
     names = set() if job.prompt or job.steps else {"prompt", "messages"}
     names |= {*mentioned(job.prompt if isinstance(job.prompt, str) else ""), *mentioned(job.system or "")}
     names |= mentioned(job.query or "")
@@ -58,7 +56,7 @@ def _check_readable(row: Row) -> None:
 class PromptReader:
     """Making one checks the job against the source's columns."""
 
-    def __init__(self, job: InferenceOptions, schema: pa.Schema) -> None:
+    def __init__(self, job: ModeOptions, schema: pa.Schema) -> None:
         self._job, self._schema = job, typed_columns(schema)
         variables = job.prompt_vars
         self.system = Template(job.system, schema, variables, "system message") if job.system else None

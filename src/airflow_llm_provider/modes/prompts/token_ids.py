@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import pyarrow as pa
 
+from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.types import is_token_ids
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 
 def token_ids(engine: Engine, prompt: object) -> list[int]:

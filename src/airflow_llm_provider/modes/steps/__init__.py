@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
-from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Column, Mode, Prepared, Sampling
 from airflow_llm_provider.modes.expected import Expected
+from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.modes.steps.calls import Calls
 from airflow_llm_provider.modes.steps.row import RunningRow
-from airflow_llm_provider.modes.steps.thread import StepsThread
+from airflow_llm_provider.modes.steps.running import RunningRows
 from airflow_llm_provider.types import Answer, Request
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.job import InferenceOptions
 
 _DONE_BY_THE_FUNCTION = (
     "prompt",
@@ -38,7 +35,7 @@ class Steps(Mode):
     sorts_rows = False
     works_between_calls = True
 
-    def __init__(self, job: InferenceOptions, of_calls: Mode) -> None:
+    def __init__(self, job: ModeOptions, of_calls: Mode) -> None:
         if job.mode not in ("chat", "completion"):
             raise InvalidJob(f"A steps function's calls are made in chat or completion mode, and this is {job.mode}.")
         if given := [name for name in _DONE_BY_THE_FUNCTION if getattr(job, name)]:
@@ -50,8 +47,8 @@ class Steps(Mode):
         self._output = None if job.output_schema is None else Expected(job.schema_as_given("output_schema"))
 
     @functools.cached_property
-    def _thread(self) -> StepsThread:
-        return StepsThread(self.job)
+    def _running(self) -> RunningRows:
+        return RunningRows(self.job)
 
     @property
     def asks_first(self) -> bool:
@@ -82,12 +79,9 @@ class Steps(Mode):
 
     def prepare(self, row: Row) -> list[Prepared] | list[Answer]:
         try:
-            return [Prepared((), self._of_calls.prompts.for_function(row))] * self.job.samples
+            return [Prepared((), self._of_calls.prompts.for_function(row), direct=False)] * self.job.samples
         except RowFailed as failure:
             return [Answer(error=failure.error)] * self.job.samples
 
     async def answer(self, prepared: Prepared, engine: Asker) -> Answer:
-        return await self._thread.run(RunningRow(self.job, prepared.row or {}, engine, self._calls, self._output))
-
-    async def supervise(self, queue: RequestQueue) -> None:
-        await self._thread.watch()
+        return await self._running.run(RunningRow(self.job, prepared.row or {}, engine, self._calls, self._output))

@@ -7,11 +7,14 @@ from typing import Any
 import msgspec
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
+from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Mode
 from airflow_llm_provider.modes.expected import Expected, Schema
 from airflow_llm_provider.modes.prompts.conversations import sendable
+from airflow_llm_provider.modes.prompts.images import addresses
 from airflow_llm_provider.modes.prompts.reader import Row
-from airflow_llm_provider.types import Request
+from airflow_llm_provider.modes.reads import note_unstampable
+from airflow_llm_provider.types import Answer, Request
 
 
 class Calls:
@@ -37,6 +40,14 @@ class Calls:
             merged = {**merged, "response_format": {"type": "json_schema", "json_schema": described}}
         (request,) = self._mode.requests(row, sendable(prompt), merged)
         return request, expected
+
+    async def send(self, request: Request, asker: Asker, expected: Expected | None) -> Answer:
+        if addresses(request.prompt):  # Only a replay can tell which files a function's calls name.
+            note_unstampable()
+        try:
+            return await self._mode.follow_up(request, asker, expected.structure.check if expected else None)
+        except RowFailed as failure:
+            return Answer(error=failure.error)
 
 
 def _expected(schema: Any) -> Expected:

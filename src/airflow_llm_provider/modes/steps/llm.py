@@ -1,23 +1,27 @@
 """The ``llm`` that a steps function is given."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.expected import Schema
 from airflow_llm_provider.modes.steps.split import split
 from airflow_llm_provider.types import Answer, Message
 
-if TYPE_CHECKING:
-    from airflow_llm_provider.modes.steps.row import RunningRow
+
+class _Row(Protocol):
+    async def call(self, prompt: object, sampling: Mapping[str, Any] | None, schema: Schema | None) -> Answer: ...
+    async def once(self, call: functools.partial[Any]) -> Answer: ...
+    async def count_tokens(self, text: str) -> int: ...
+    async def within_limit(self, what: str) -> None: ...
 
 
 class LLM:
     """Asks the job's engine on behalf of one row."""
 
-    def __init__(self, row: RunningRow) -> None:
+    def __init__(self, row: _Row) -> None:
         self._row = row
 
     async def __call__(
@@ -36,6 +40,17 @@ class LLM:
         if answer.error:
             raise RowFailed(answer.error.kind, answer.error.message, answer)
         return answer
+
+    async def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a plain or async function and save its result, so that it isn't called again when the row runs again.
+
+        The arguments and the result must fit in JSON, and the result is returned as JSON's own types. An exception is
+        retried as a request is, and then raises ``RowFailed`` with the kind ``unavailable``.
+        """
+        answer = await self._row.once(functools.partial(function, *args, **kwargs))
+        if answer.error:
+            raise RowFailed(answer.error.kind, answer.error.message)
+        return json.loads(answer.text or "null")
 
     async def split(self, text: str, tokens: int, overlap: int = 0) -> list[str]:
         """Cut a text at natural breaks into pieces of at most ``tokens`` tokens, by the model's own count.
