@@ -4,20 +4,27 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
 import boto3
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from airflow_llm_provider.hooks import StorageHook
 from tests.support import fake_engine
 
 MODEL = "fake/model"
-CLI = str(Path(sys.executable).with_name("airflow-llm"))
 #: The fake engine counts a word as a token. The default max_tokens leaves 76 of these for the prompt.
 CONTEXT = 1100
+#: These keys of a summary are counts of the whole result, which a run adds up from the parts' footers.
+WHOLE_RESULT = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
+ARCHIVES = Path(__file__).resolve().parent
 
 
 def wait_for(condition):
@@ -38,6 +45,54 @@ def shaped_like(expected, found):
 
 def assert_holds(found, expected):
     assert shaped_like(expected, found) == expected
+
+
+def pack(release, names):
+    def anonymous(member):
+        member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+        return member
+
+    with tarfile.open(ARCHIVES / f"{release}.tar.xz", "w:xz") as archive:
+        for name in names:
+            archive.add(name, filter=anonymous)
+
+
+def unpack(release, folder):
+    with tarfile.open(ARCHIVES / f"{release}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def copy(folder):
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def assert_same_rows(folder, expected_folder):
+    expected = pq.read_table(expected_folder)
+    found = pq.read_table(folder).select(expected.column_names)
+    assert (found.schema, found.to_pylist()) == (expected.schema, expected.to_pylist())
+    assert Path(folder, "_SUCCESS").exists()
+    assert not list(Path(folder).glob("_journal/*"))
+
+
+def assert_same_result(folder, expected_folder):
+    assert_same_rows(folder, expected_folder)
+    found, expected = (read_json(Path(each, "_manifest.json")) for each in (folder, expected_folder))
+    assert_holds(found, {key: expected[key] for key in (*WHOLE_RESULT, "errors", "revision", "engine_version")})
+
+
+def write(url, content, **options):
+    with StorageHook().open(url, "wb") as file:
+        if isinstance(content, dict):
+            pq.write_table(pa.table(content), file, **options)
+        elif isinstance(content, list):
+            file.write("".join(f"{json.dumps(row)}\n" for row in content).encode())
+        else:
+            file.write(content.encode() if isinstance(content, str) else content)
 
 
 def write_lines(path, rows):

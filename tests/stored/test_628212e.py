@@ -1,8 +1,7 @@
-"""What the release stored opens whole, and nothing in it is asked for twice. `stored/make.py` describes the files."""
+"""What the release 628212e stored opens whole, and nothing in it is asked for twice. `make_628212e.py` describes it."""
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -12,21 +11,24 @@ from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import EvalGateFailed, InvalidInput, WouldMixResults
 from airflow_llm_provider.evals import Eval, evaluate
 from airflow_llm_provider.hooks import EngineHook
-from tests.release.stored.cases import CASES, COMMIT, EVAL, NIGHTS, ON_DISK, ON_S3, UNFINISHED, UNSERVED, length
-from tests.release.support import MODEL, assert_holds, write_lines
+from tests.stored.cases_628212e import CASES, COMMIT, EVAL, NIGHTS, ON_DISK, ON_S3, UNFINISHED, UNSERVED, length
+from tests.stored.support import (
+    MODEL,
+    assert_holds,
+    assert_same_result,
+    assert_same_rows,
+    copy,
+    read_json,
+    unpack,
+    write_lines,
+)
 from tests.support.fake_engine import answer_to
-
-#: These keys of a summary are counts of the whole result, which a run adds up from the parts' footers.
-WHOLE_RESULT = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """The unpacked archive, which the tests only read."""
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).with_name("stored") / "628212e.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpack("628212e", tmp_path_factory.mktemp("stored"))
 
 
 @pytest.fixture
@@ -42,28 +44,6 @@ def rerun(stored, fake, monkeypatch):
         return EngineHook(engine or CASES[name].engine).run(**CASES[name].job(folder) | changes)
 
     return rerun
-
-
-def copy(folder):
-    shutil.copytree(folder, ".", dirs_exist_ok=True)
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text())
-
-
-def assert_same_rows(folder, expected_folder):
-    expected = pq.read_table(expected_folder)
-    found = pq.read_table(folder).select(expected.column_names)
-    assert (found.schema, found.to_pylist()) == (expected.schema, expected.to_pylist())
-    assert Path(folder, "_SUCCESS").exists()
-    assert not list(Path(folder).glob("_journal/*"))
-
-
-def assert_same_result(folder, expected_folder):
-    assert_same_rows(folder, expected_folder)
-    found, expected = (read_json(Path(each, "_manifest.json")) for each in (folder, expected_folder))
-    assert_holds(found, {key: expected[key] for key in (*WHOLE_RESULT, "errors", "revision", "engine_version")})
 
 
 @pytest.mark.parametrize("name", [name for name in ON_DISK if name not in UNFINISHED])

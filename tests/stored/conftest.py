@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.release.support")
+pytest.register_assert_rewrite("tests.stored.support")
 
-from tests.release.support import Fake, Lake  # noqa: E402
+from tests.stored.support import Fake, Lake  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +47,10 @@ def output_of(monkeypatch, capsys):
 
 @pytest.fixture(scope="session")
 def running_engine(tmp_path_factory):
-    """The URL of one fake engine for the tests that needn't start their own."""
-    with Fake(tmp_path_factory.mktemp("engine") / "fake").remote() as url:
-        yield url
+    """One fake engine, and its URL, for the tests that needn't start their own."""
+    engine = Fake(tmp_path_factory.mktemp("engine") / "fake")
+    with engine.remote() as url:
+        yield engine, url
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from airflow_llm_provider import engines
 from airflow_llm_provider.runtimes import Process, Remote
-from tests.release.support import FULL_REPLY, MODEL
+from tests.stored.support import FULL_REPLY, MODEL
 
 #: The commit that the Hub gave for the model `fake/pinned` when its destination was written.
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

@@ -3,7 +3,7 @@
 It was run from the repository's root, with the release's source ahead of the installed package:
 
     mkdir /tmp/release && git archive 628212e src | tar -x -C /tmp/release
-    PYTHONPATH=/tmp/release/src .venv/bin/python -m tests.release.stored.make
+    PYTHONPATH=/tmp/release/src .venv/bin/python -m tests.stored.make_628212e
 
 | In the archive | Holds |
 |---|---|
@@ -28,31 +28,16 @@ os.environ |= {
 import json
 import multiprocessing
 import shutil
-import tarfile
 import time
 from pathlib import Path
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.evals import Eval, evaluate
 from airflow_llm_provider.hooks import EngineHook, StorageHook
-from tests.release.stored.cases import CASES, COMMIT, EVAL, NIGHTS, ON_DISK, ON_S3, PNG, UNFINISHED
-from tests.release.support import MODEL, Fake, Lake, wait_for, write_lines
+from tests.stored.cases_628212e import CASES, COMMIT, EVAL, NIGHTS, ON_DISK, ON_S3, PNG, UNFINISHED
+from tests.stored.support import MODEL, Fake, Lake, pack, wait_for, write, write_lines
 
 ROOT = Path("/tmp/example")
-ARCHIVE = Path(__file__).resolve().with_name("628212e.tar.xz")
-
-
-def write(url, content, **options):
-    with StorageHook().open(url, "wb") as file:
-        if isinstance(content, dict):
-            pq.write_table(pa.table(content), file, **options)
-        elif isinstance(content, list):
-            file.write("".join(f"{json.dumps(row)}\n" for row in content).encode())
-        else:
-            file.write(content.encode() if isinstance(content, str) else content)
 
 
 def run(name, folder, **changes):
@@ -109,11 +94,6 @@ def make_history():
         evaluate(Eval(**EVAL, **night, on_regression=on_regression))
 
 
-def anonymous(member):
-    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
-    return member
-
-
 def main():
     (ROOT / "disk").mkdir(parents=True)  # Fails if an earlier try has left its files.
     os.chdir(ROOT)
@@ -138,9 +118,7 @@ def main():
             shutil.copytree(f"disk/{name}/out", f"resumed/{name}")
             run(name, f"disk/{name}", destination=f"resumed/{name}")
         make_history()
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
-        for name in ("disk", "s3", "resumed", "history", "model", "photo.png"):
-            archive.add(name, filter=anonymous)
+    pack("628212e", ["disk", "s3", "resumed", "history", "model", "photo.png"])
     shutil.rmtree(ROOT)
 
 
