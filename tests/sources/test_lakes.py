@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
-from pyiceberg.transforms import DayTransform
+from pyiceberg.transforms import DayTransform, HourTransform, MonthTransform, YearTransform
 from pyiceberg.types import LongType, StringType
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, NoRows, StorageError
@@ -122,6 +122,17 @@ class TestDelta:
         with pytest.raises(InvalidInput, match=r"belongs to version 0 .* is gone"):
             rows(tmp_path / "table")
 
+    def test_a_table_without_live_files_is_empty(self, tmp_path):
+        write_deltalake(tmp_path, NUMBERS)
+        DeltaTable(tmp_path).delete()
+        assert list(StorageHook().read_batches(tmp_path)) == []
+
+    def test_a_log_that_was_cleaned_up_to_its_checkpoint_is_read(self, tmp_path):
+        write_deltalake(tmp_path, NUMBERS[:2])
+        DeltaTable(tmp_path).create_checkpoint()
+        next(tmp_path.glob("_delta_log/*.json")).unlink()
+        assert ids(Delta(tmp_path)) == [0, 1]
+
     def test_a_large_data_file_is_streamed(self, tmp_path):
         write_deltalake(tmp_path, pa.table({"id": range(100), "text": ["x" * 10**6] * 100}))
         before = pa.total_allocated_bytes()
@@ -196,6 +207,41 @@ class TestIceberg:
         lakes.delete_by_file(table, DELETED[:9], kind)
         lakes.delete_by_file(table, DELETED[3:], kind)
         assert assert_any_range_is_read(Iceberg(table.location()[7:])) == table.scan().to_arrow()["id"].to_pylist()
+
+    @pytest.mark.parametrize("kind", ["position", "puffin", "bare"])
+    def test_a_file_of_deletes_for_many_data_files_is_read_once(self, catalog, tmp_path, kind):
+        table = catalog.create_table("shop.reviews", NUMBERS.schema)
+        for start in (0, 3, 6):
+            table.append(NUMBERS[start : start + 3])
+        lakes.delete_by_file(table, [1], kind)
+        source = open_source(Iceberg(table.location()[7:]), Surroundings(storage=Storage()))
+        shards = source.shards()
+        assert source.describe(shards[0]).rows == 2
+        next(tmp_path.rglob("*.deletes")).unlink()
+        batches = [batch for shard in shards for batch in source.read(shard, NUMBERS.schema)]
+        assert sorted(pa.Table.from_batches(batches)["id"].to_pylist()) == [0, 2, 3, 5, 6, 8]
+
+    @pytest.mark.parametrize(
+        ("transform", "folder", "found"),
+        [
+            (YearTransform(), "2024", [0, 1, 2]),
+            (MonthTransform(), "2024-06", [0, 1]),
+            (DayTransform(), "2024-06-07", [0, 1]),
+            (HourTransform(), "2024-06-07-13", [0]),
+        ],
+        ids=str,
+    )
+    def test_partitions_are_spelt_as_their_folders(self, catalog, tmp_path, transform, folder, found):
+        times = [dt.datetime(*time) for time in [(2024, 6, 7, 13), (2024, 6, 7, 14), (2024, 7, 7), (2025, 6, 7)]]
+        data = pa.table({"id": range(5), "time": [*times, None]})
+        table = catalog.create_table("shop.reviews", data.schema)
+        table.update_spec().add_field("time", transform, "period").commit()
+        table.append(data)
+        assert (tmp_path / f"shop/reviews/data/period={folder}").is_dir()
+        assert ids(self.named(partitions={"period": folder})) == found
+        assert ids(self.named(partitions={"period": "null"})) == ids(self.named(partitions={"period": None})) == [4]
+        with pytest.raises(InvalidJob, match="partitions gives 'period'"):
+            rows(self.named(partitions={"period": "54"}))
 
     def test_equality_deletes_are_refused(self, catalog):
         table = catalog.create_table("shop.reviews", NUMBERS.schema)

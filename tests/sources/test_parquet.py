@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.planning.parts import divide
+from airflow_llm_provider.planning.sizes import rows_wanted
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.tables import digest, read_batches
 
@@ -133,6 +135,16 @@ def test_long_rows_late_in_a_file_are_found(source, shard, row_group_size, neste
         column = pa.ListArray.from_arrays(range(len(column) + 1), pa.StructArray.from_arrays([column], ["content"]))
     late = shard(pa.table({"prompt": column}), row_group_size=row_group_size, store_schema=False)
     assert largest_row(source, late) >= MB // 5
+
+
+@pytest.mark.parametrize(("long", "rows"), [("x" * 10 * MB, 1), ("x" * 2 * MB, 5), ("x" * 1000, 10_000)], ids=range(3))
+def test_a_group_of_long_rows_says_nothing_of_the_other_groups(source, shard, long, rows):
+    texts = [f"row {number}" for number in range(100_000)] + [long] * rows
+    spans = source.describe(shard(pa.table({"text": texts}), row_group_size=10_000)).spans
+    assert 10e6 < sum(span.size for span in spans) < 14e6
+    assert sum(span.rows for span in spans if span.size < 40 * span.rows) == 100_000
+    part_rows, cuts = divide(spans, None, rows_wanted(len(texts)), answer_bytes=1000, samples=1)
+    assert len(texts) // part_rows + len(cuts) == 128
 
 
 def test_delta_encoded_text_is_weighed_decoded(source, shard):

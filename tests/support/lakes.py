@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg import manifest
+from pyiceberg.avro.file import AvroOutputFile
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 from pyiceberg.table.update import AddSnapshotUpdate, SetSnapshotRefUpdate
@@ -64,31 +65,50 @@ class _DeleteManifest(manifest.ManifestWriterV2):
     def content(self):
         return manifest.ManifestContent.DELETES
 
+    def new_writer(self):
+        """Only version 3 has the fields that say where a deletion vector is."""
+        schema = self._with_partition(3)
+        return AvroOutputFile(self._output_file, schema, "manifest_entry", schema, self._meta)
+
 
 def delete_by_file(table, positions, kind="position"):
-    """Delete rows from the one data file of an Iceberg table, with a `position`, `puffin` or `equality` file."""
-    (task,), parent, number = table.scan().plan_files(), table.current_snapshot(), uuid.uuid4().int >> 66
-    base, target, sequence = f"{table.location()}/metadata/{number}", task.file.file_path, parent.sequence_number + 1
+    """Delete rows from each data file of an Iceberg table, with one `position`, `puffin`, `bare` or `equality` file."""
+    tasks, parent, number = list(table.scan().plan_files()), table.current_snapshot(), uuid.uuid4().int >> 66
+    base, sequence = f"{table.location()}/metadata/{number}", parent.sequence_number + 1
+    targets, blob, places = [task.file.file_path for task in tasks], framed(vector(positions)), [{}]
     with table.io.new_output(f"{base}.deletes").create() as file:
         if kind == "puffin":
-            blob = framed(vector(positions))
-            about = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1, "offset": 4}
-            about |= {"length": len(blob), "properties": {"referenced-data-file": target}}
-            footer = json.dumps({"blobs": [about]}).encode()
-            file.write(b"PFA1" + blob + b"PFA1" + footer + len(footer).to_bytes(4, "little") + bytes(4) + b"PFA1")
+            about = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1}
+            blobs = [
+                about | {"offset": 4 + at * len(blob), "length": len(blob), "properties": {"referenced-data-file": to}}
+                for at, to in enumerate(targets)
+            ]
+            footer = json.dumps({"blobs": blobs}).encode()
+            file.write(b"PFA1" + blob * len(targets))
+            file.write(b"PFA1" + footer + len(footer).to_bytes(4, "little") + bytes(4) + b"PFA1")
+        elif kind == "bare":
+            file.write(blob * len(targets))
+            places = [
+                {"referenced_data_file": target, "content_offset": at * len(blob), "content_size_in_bytes": len(blob)}
+                for at, target in enumerate(targets)
+            ]
         else:
-            pq.write_table(pa.table({"file_path": [*[target] * len(positions), "other"], "pos": [*positions, 1]}), file)
-    deletes = manifest.DataFile.from_args(
-        content=manifest.DataFileContent(2 if kind == "equality" else 1),
-        file_path=f"{base}.deletes",
-        file_format=manifest.FileFormat("PUFFIN" if kind == "puffin" else "PARQUET"),
-        partition=task.file.partition,
-        record_count=len(positions),
-        file_size_in_bytes=len(table.io.new_input(f"{base}.deletes")),
-    )
+            pairs = [{"file_path": target, "pos": position} for target in targets for position in positions]
+            pq.write_table(pa.Table.from_pylist([*pairs, {"file_path": "other", "pos": 1}]), file)
     with _DeleteManifest(table.spec(), table.schema(), table.io.new_output(f"{base}.avro"), number, "null") as writer:
-        added = manifest.ManifestEntryStatus.ADDED
-        writer.add_entry(manifest.ManifestEntry.from_args(status=added, snapshot_id=number, data_file=deletes))
+        for place in places:
+            deletes = manifest.DataFile.from_args(
+                3,
+                content=manifest.DataFileContent(2 if kind == "equality" else 1),
+                file_path=f"{base}.deletes",
+                file_format=manifest.FileFormat("PUFFIN" if kind in ("puffin", "bare") else "PARQUET"),
+                partition=tasks[0].file.partition,
+                record_count=len(positions),
+                file_size_in_bytes=len(table.io.new_input(f"{base}.deletes")),
+                **place,
+            )
+            added = manifest.ManifestEntryStatus.ADDED
+            writer.add_entry(manifest.ManifestEntry.from_args(status=added, snapshot_id=number, data_file=deletes))
     listing = table.io.new_output(f"{base}-list.avro")
     with manifest.write_manifest_list(2, listing, number, parent.snapshot_id, sequence, "null") as manifests:
         manifests.add_manifests([writer.to_manifest_file(), *parent.manifests(table.io)])

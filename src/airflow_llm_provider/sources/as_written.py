@@ -26,6 +26,13 @@ def typed_columns(schema: pa.Schema) -> pa.Schema:
     return schema.remove(schema.get_field_index(AS_WRITTEN)) if AS_WRITTEN in schema.names else schema
 
 
+def from_stored(schema: pa.Schema) -> pa.Schema:
+    """Read a plan's schema. Format 2 gave the column a name that a user's could have, but only ours has metadata."""
+    ours = (field.name == "__llm_as_written__" and bool(field.metadata) for field in schema)
+    fields = [field.with_name(AS_WRITTEN) if own else field for field, own in zip(schema, ours, strict=True)]
+    return pa.schema(fields, schema.metadata)
+
+
 def pack(rows: Iterable[Mapping[str, Any]], field: pa.Field) -> pa.Array:
     """Build the column. Text is left empty in it, since the typed column holds that unchanged."""
     columns = dict.fromkeys(json.loads(field.metadata[b"columns"]), "")

@@ -101,6 +101,12 @@ class Source(ABC):
         """Read this earlier state and return True, unless it is another source's, or the user has chosen one."""
         return False
 
+    def explain_no_rows(self, shards: int) -> str:
+        """Say why these shards, which may be none, give no rows."""
+        if shards:
+            return f"The {shards} file(s) in {self} hold no rows."
+        return f"There is no file in {self}. Check the path."
+
     def tidy(self) -> None:  # noqa: B027
         """Remove the copies that don't belong to ``pin``. It is called once the job has finished."""
 

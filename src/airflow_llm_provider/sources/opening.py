@@ -61,6 +61,9 @@ class _Urls(Source):
         self.pin = self._found.pin
         return shards
 
+    def explain_no_rows(self, shards: int) -> str:
+        return self._found.explain_no_rows(shards)
+
     def describe(self, shard: Shard) -> Layout:
         return self._found.describe(shard)
 

@@ -17,9 +17,9 @@ from airflow_llm_provider.sources.schemas import is_list, plain, unify
 
 
 def read_batches(source: Source) -> Iterator[pa.RecordBatch]:
-    """Stream every row in one schema. A source without shards raises ``NoRows`` at once."""
-    if not (shards := source.shards()):
-        raise NoRows(f"There is no file in {source}. Check the path.")
+    """Stream every row in one schema. A source that isn't there raises ``NoRows`` at once."""
+    if not (shards := source.shards()) and not source.pin:
+        raise NoRows(source.explain_no_rows(0))
     schema = unify((shard.name, source.describe(shard).schema) for shard in shards)
     return (batch for shard in shards for batch in source.read(shard, schema))
 

@@ -100,8 +100,10 @@ def _spans(file: IO[bytes], parquet: pq.ParquetFile, url: str) -> Iterator[Span]
     footer = parquet.metadata
     counts = {group: rows for group in range(footer.num_row_groups) if (rows := footer.row_group(group).num_rows)}
     stated = {group: _stated_row_bytes(footer, group, url) * rows for group, rows in counts.items()}
-    suspects = sorted(counts, key=lambda group: _repetition(footer.row_group(group)), reverse=True)[:2]
-    known = {group: spans_of(_sampled_sizes(file, footer, group, url)) for group in suspects}
+    kinds = {group: _kind(stated[group] / rows, _repetition(footer.row_group(group))) for group, rows in counts.items()}
+    # Of each kind, the group that seems to repeat the most text speaks for the others.
+    speakers = {kinds[group]: group for group in sorted(counts, key=lambda group: _repetition(footer.row_group(group)))}
+    known = {group: spans_of(_sampled_sizes(file, footer, group, url)) for group in speakers.values()}
 
     def measured(group: int) -> list[Span]:
         batches = _batches(parquet, group, parquet.schema_arrow.names)
@@ -113,15 +115,19 @@ def _spans(file: IO[bytes], parquet: pq.ParquetFile, url: str) -> Iterator[Span]
         atypical = _mean(sample) > max(_LONG_ROW, 4 * stated[group] / counts[group])
         if atypical and sum(span.size for span in sample) <= 1.1 * stated[group]:
             known[group] = measured(group)
-    usual = max(map(_mean, known.values()), default=0)
     for group, rows in counts.items():
         spans = known.get(group, [])
         left, size = rows - sum(span.rows for span in spans), stated[group] - sum(span.size for span in spans)
-        expected = left * (_mean(spans) or usual)
+        expected = left * _mean(known[speakers[kinds[group]]])
         if left and expected and size - expected > max(_HIDDEN_BYTES, size / 4):
             yield from measured(group)
         else:
             yield from [*spans, Span(left, max(size, expected))] if left else spans
+
+
+def _kind(row_bytes: float, repetition: float) -> tuple[int, int]:
+    """Groups are of one kind if the footer gives them both figures within a factor of four."""
+    return int(row_bytes).bit_length() // 2, int(repetition).bit_length() // 2
 
 
 def _mean(spans: list[Span]) -> int:

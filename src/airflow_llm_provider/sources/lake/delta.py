@@ -39,7 +39,7 @@ def open_delta(
 ) -> Snapshot | None:
     """Return the snapshot that is named or pinned, or else the latest. None means that nothing is there."""
     names = [entry.url.partition(f"{root}/_delta_log/")[2] for entry in storage.scan(join(root, "_delta_log"))]
-    if not (versions := [int(match[1]) for match in map(_COMMIT.fullmatch, names) if match]):
+    if not (versions := [int(match[1]) for match in map(_in_log, names) if match]):
         if any(storage.scan(root)):
             raise InvalidInput(f"{root} is no Delta Lake table: it has no _delta_log with a commit. Check the path.")
         return None
@@ -74,12 +74,16 @@ def open_delta(
     return Snapshot(storage, pin, root, schema, partial(_find_field, mapping), files)
 
 
+def _in_log(name: str) -> re.Match[str] | None:
+    return _COMMIT.fullmatch(name) or _CHECKPOINT.fullmatch(name)
+
+
 def _needed(names: list[str], version: int) -> list[str]:
     """Choose the log's files that make a version: the last whole checkpoint up to it, and the commits from there."""
     pieces = Counter(match.groups() for match in map(_CHECKPOINT.fullmatch, names) if match)
     whole = [int(at) for (at, parts), found in pieces.items() if found >= int(parts or 1) and int(at) <= version]
     first = max(whole, default=0)
-    matches = (_COMMIT.fullmatch(name) or _CHECKPOINT.fullmatch(name) for name in names)
+    matches = map(_in_log, names)
     sidecars = [name for name in names if re.fullmatch(r"_sidecars/[^/]+\.parquet", name)]
     return [*(match[0] for match in matches if match and first <= int(match[1]) <= version), *sidecars]
 

@@ -5,24 +5,20 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pyiceberg.exceptions import ValidationError
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import FileFormat
 from pyiceberg.schema import Schema
 from pyiceberg.table import FileScanTask, Table
-from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.transforms import IdentityTransform
-from pyroaring import BitMap64
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from airflow_llm_provider.sources.base import Pin
-from airflow_llm_provider.sources.files import explaining_damage
-from airflow_llm_provider.sources.lake import deletion_vectors
 from airflow_llm_provider.sources.lake.iceberg_catalog import load_table, storage_url
+from airflow_llm_provider.sources.lake.iceberg_deletes import Deletes
+from airflow_llm_provider.sources.lake.iceberg_partitions import chosen_tasks
 from airflow_llm_provider.sources.lake.projection import FIELD_ID, by_id
-from airflow_llm_provider.sources.lake.snapshot import DataFile, Snapshot, chosen_partitions
+from airflow_llm_provider.sources.lake.snapshot import DataFile, Snapshot
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 
@@ -50,14 +46,8 @@ def open_iceberg(
         raise _unreadable(name, f"pyiceberg says: {str(error)[:500]}") from None
     _check_readable(name, schema, tasks)
 
-    fields = {spec: _partition_fields(table, spec) for spec in {task.file.spec_id for task in tasks}}
-    known = {field.name: field for some in fields.values() for field in some}
-    chosen = chosen_partitions(partitions, pa.schema(known.values()), name) if tasks else {}
-    files = [
-        _data_file(storage, table, schema, task)
-        for task in tasks
-        if _is_chosen(task, fields[task.file.spec_id], chosen, name)
-    ]
+    deletes = Deletes(storage, table, pin.snapshot)
+    files = [_data_file(deletes, table, schema, task) for task in chosen_tasks(table, name, tasks, partitions)]
     find_field = partial(_find_field, name, _names_by_id(table.name_mapping() or ()))
     return Snapshot(storage, pin, storage_url(table.location()), columns, find_field, files)
 
@@ -91,52 +81,15 @@ def _check_readable(name: str, schema: Schema, tasks: list[FileScanTask]) -> Non
             raise _unreadable(name, f"the nested field {field.name!r} has a default")
 
 
-def _partition_fields(table: Table, spec_id: int) -> pa.Schema:
-    spec = table.specs()[spec_id]
-    sources = {field.source_id for field in spec.fields}
-    # An earlier spec may use a column that has been dropped since.
-    schema = next(schema for schema in reversed(table.schemas().values()) if sources <= schema.field_ids)
-    return pa.schema(schema_to_pyarrow(spec.partition_type(schema), include_field_ids=False))
-
-
-def _is_chosen(task: FileScanTask, fields: pa.Schema, chosen: Mapping[str, list[Any]], name: str) -> bool:
-    for column, values in chosen.items():
-        if (index := fields.get_field_index(column)) < 0:
-            raise InvalidInput(
-                f"{task.file.file_path} was written while {name} wasn't partitioned by {column!r}, so it may hold "
-                "rows of any partition. Rewrite the table's older files, or leave partitions out."
-            )
-        if pa.scalar(task.file.partition[index], fields.field(index).type).as_py() not in values:
-            return False
-    return True
-
-
-def _data_file(storage: Storage, table: Table, schema: Schema, task: FileScanTask) -> DataFile:
+def _data_file(deletes: Deletes, table: Table, schema: Schema, task: FileScanTask) -> DataFile:
     file, names = task.file, {field.field_id: field.name for field in schema.fields}
     constants = {field.name: field.initial_default for field in schema.fields if field.initial_default is not None}
     for index, field in enumerate(table.specs()[file.spec_id].fields):
         if isinstance(field.transform, IdentityTransform) and field.source_id in names:
             constants[names[field.source_id]] = file.partition[index]
-    deletes = sorted((each.file_path, each.file_format == FileFormat.PUFFIN) for each in task.delete_files)
-    deleted = partial(_deleted, storage, file.file_path, deletes)
-    return DataFile(storage_url(file.file_path), file.file_size_in_bytes, constants, repr(deletes), deleted)
-
-
-def _deleted(storage: Storage, data_file: str, deletes: list[tuple[str, bool]]) -> BitMap64:
-    """Gather a data file's deleted rows from the files of position deletes and deletion vectors that may name it."""
-    positions = BitMap64()
-    for location, is_puffin in deletes:
-        with explaining_damage(url := storage_url(location)), storage.open(url) as file:
-            if is_puffin:
-                puffin = PuffinFile(file.read())
-                for blob in puffin.footer.blobs:
-                    if blob.properties.get("referenced-data-file") == data_file:
-                        file.seek(blob.offset)
-                        positions |= deletion_vectors.from_blob(file.read(blob.length), url)
-                continue
-            for batch in pq.ParquetFile(file).iter_batches(columns=["file_path", "pos"], use_threads=False):
-                positions.update(batch["pos"].filter(pc.equal(batch["file_path"], data_file)).to_pylist())
-    return positions
+    files = sorted((each.file_path, each.file_format == FileFormat.PUFFIN) for each in task.delete_files)
+    deleted = partial(deletes.of, file.file_path, files)
+    return DataFile(storage_url(file.file_path), file.file_size_in_bytes, constants, repr(files), deleted)
 
 
 def _names_by_id(mapping: Iterable[Any]) -> dict[bytes, list[str]]:

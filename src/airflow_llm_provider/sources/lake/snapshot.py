@@ -159,7 +159,14 @@ def chosen_partitions(given: Mapping[str, Any] | None, known: pa.Schema, table: 
         kind = known.field(column).type
         try:
             listed = values if isinstance(values, list | tuple | set) else [values]
-            chosen[column] = [pa.scalar(value).cast(kind).as_py() for value in listed]
+            chosen[column] = [
+                None if _is_null(value, kind) else pa.scalar(value).cast(kind).as_py() for value in listed
+            ]
         except (pa.ArrowException, OverflowError) as error:
             raise InvalidJob(f"partitions gives {name!r} a value that is no {kind}: {error}") from None
     return chosen
+
+
+def _is_null(value: object, kind: pa.DataType) -> bool:
+    """Delta Lake and Iceberg each have a name for the folder of nulls. Iceberg's could also be a text's."""
+    return value == "__HIVE_DEFAULT_PARTITION__" or (value == "null" and kind not in (pa.string(), pa.large_string()))

@@ -39,6 +39,11 @@ class LakeSource(Source):
         log.info("Reading %s, which has %s data file(s) for this job.", self.pin, f"{len(shards):,}")
         return shards
 
+    def explain_no_rows(self, shards: int) -> str:
+        if self._snapshot is None:
+            return f"The table {self} has no snapshot yet, or isn't there."
+        return f"There are no rows for this job in {self.pin}."
+
     def describe(self, shard: Shard) -> Layout:
         snapshot = self._opened()
         assert snapshot
