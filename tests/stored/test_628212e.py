@@ -46,7 +46,8 @@ def rerun(stored, fake, monkeypatch):
     return rerun
 
 
-@pytest.mark.parametrize("name", [name for name in ON_DISK if name not in UNFINISHED])
+# A rerun would fetch the image on the web that a row of `image_addresses` names, so that case is only opened.
+@pytest.mark.parametrize("name", [name for name in ON_DISK if name not in (*UNFINISHED, "image_addresses")])
 def test_a_finished_destination_is_whole_and_starts_no_engine(name, stored, rerun, fake):
     copy(stored / "disk" / name)
     assert rerun(name)["new_rows"] == 0
