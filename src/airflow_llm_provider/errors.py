@@ -127,10 +127,17 @@ class RowFailed(Exception):
     """One request failed. A transient failure is tried again, and a permanent one becomes the row's error."""
 
     def __init__(self, kind: ErrorKind, message: str, answer: Answer | None = None) -> None:
-        super().__init__(message)
-        self.error = RowError(kind, message[:2000])
-        #: In a steps function, what the model did answer, as when that doesn't fit the schema.
+        self.error = RowError(kind, str(message)[:2000])
+        super().__init__(self.error.message)
+        #: What the server did answer, if anything. A client gives the counts of a reply that was billed all the same.
         self.answer = answer
+
+
+class NoAnswer(RowFailed):
+    """The server said that all is well, but its reply holds no answer, and no code that says why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
 
 
 class Overloaded(RowFailed):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import uuid
+import wave
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import msgspec
 
@@ -16,12 +18,22 @@ Accelerator = Literal["gpu", "tpu", "cpu"]
 ErrorKind = Literal[
     "invalid_input", "too_long", "rejected", "invalid_output", "crashed_engine", "timeout", "unavailable", "step_failed"
 ]
+if TYPE_CHECKING:
+    _StoredKind = ErrorKind
+else:
+    _StoredKind = str  # A journal may hold a kind that a user's function made up, and must still open.
 Limit = Literal["pause_at", "token_budget"]
 Message = dict[str, Any]
 
 TRANSIENT_KINDS = frozenset({"timeout", "unavailable"})
 #: The length of the key under which an answer is stored.
 KEY_BYTES = 16
+#: The fields of an ``Answer`` that say what was billed.
+TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "call_tokens")
+
+_ERROR_KINDS = frozenset(get_args(ErrorKind))
+# What one ``TokenLogprob`` takes in memory, with its text and its number.
+_LOGPROB_BYTES = 150
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -43,6 +55,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
         """Make a request that holds no row's text, to see whether the engine serves this mode with these options."""
         if mode == "rerank":
             return cls.rerank(text, text, sampling)
+        if mode == "transcription":
+            return cls.transcription(_hum(), sampling)
         if mode == "loglikelihood":
             return cls("completion", text, {**sampling, "max_tokens": 1})
         return cls(mode, [{"role": "user", "content": text}] if mode == "chat" else text, sampling)
@@ -51,6 +65,22 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     def rerank(cls, query: str, document: str, sampling: Mapping[str, Any]) -> Request:
         """Make a request whose prompt is two messages, with the roles that rerankers' own templates use."""
         return cls("rerank", [{"role": "query", "content": query}, {"role": "document", "content": document}], sampling)
+
+    @classmethod
+    def transcription(cls, audio: bytes, sampling: Mapping[str, Any]) -> Request:
+        """Make a request whose prompt is one message, which holds the content of an audio file."""
+        return cls("transcription", [{"role": "audio", "content": audio}], sampling)
+
+    @property
+    def reply_bytes(self) -> int:
+        """About the most that its answer can take in memory, judging by its own sampling."""
+        options = {**self.sampling, **self.sampling.get("extra_body", {})}
+        if self.mode == "embedding":
+            return int(300 + 4 * (options.get("dimensions") or 4096))
+        # On the completion route, a number in ``logprobs`` counts the alternatives.
+        alternatives = options.get("top_logprobs") or options.get("logprobs")
+        for_a_token = 4 + (_LOGPROB_BYTES * (1 + alternatives) if alternatives else 0)
+        return int(300 + (options.get("max_completion_tokens") or options.get("max_tokens") or 0) * for_a_token)
 
     @property
     def deterministic(self) -> bool:
@@ -69,7 +99,16 @@ class Request(msgspec.Struct, frozen=True, gc=False):
         """Return the prompt as texts that sort it beside the prompts with the same beginning."""
         if isinstance(self.prompt, str) or is_token_ids(self.prompt):
             return [str(self.prompt)]
-        return [str(message.get("content")) for message in self.prompt]
+        return [] if self.mode == "transcription" else [str(message.get("content")) for message in self.prompt]
+
+
+def _hum() -> bytes:
+    """Make a WAV file of half a second, since a server that transcribes can't be asked with text."""
+    with io.BytesIO() as file:
+        with wave.open(file, "wb") as sound:
+            sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+            sound.writeframes(array("h", [500] * 40 + [-500] * 40).tobytes() * 100)
+        return file.getvalue()
 
 
 def is_token_ids(value: object) -> bool:
@@ -80,8 +119,17 @@ def is_token_ids(value: object) -> bool:
 class RowError(msgspec.Struct, frozen=True, gc=False):
     """Why a row has no answer."""
 
-    kind: ErrorKind
+    #: Any word that is no ``ErrorKind`` becomes ``step_failed``, and goes in front of the message.
+    kind: _StoredKind
     message: str
+
+    def __post_init__(self) -> None:
+        """Users' code makes these too, and whatever it passes must be fit to be stored and read back."""
+        kind, message = str(self.kind), str(self.message)
+        if kind not in _ERROR_KINDS:
+            kind, message = "step_failed", f"{kind[:100]}: {message}"
+        msgspec.structs.force_setattr(self, "kind", kind)
+        msgspec.structs.force_setattr(self, "message", message.encode(errors="replace").decode())
 
     @property
     def transient(self) -> bool:
@@ -89,10 +137,17 @@ class RowError(msgspec.Struct, frozen=True, gc=False):
         return self.kind in TRANSIENT_KINDS
 
 
-class ToolCall(msgspec.Struct, frozen=True, gc=False):
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     id: str | None
     name: str | None
     arguments: str | None
+    #: What the server wants back with the call in the next turn, such as Gemini's signature.
+    extra_content: dict[str, Any] | None = None
+
+    def as_sent(self) -> dict[str, Any]:
+        """Return the call as it stands in a message."""
+        call = {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments or "{}"}}
+        return call | {"extra_content": self.extra_content} if self.extra_content else call
 
 
 class TokenLogprob(msgspec.Struct, frozen=True, gc=False):
@@ -123,7 +178,7 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     score: float | None = None
     #: Packed float32 values, which take an eighth of the memory of a list.
     embedding: bytes | None = None
-    #: Where several embeddings shared a call, the first has the prompt tokens of them all.
+    #: Billed prompt tokens that aren't in ``prompt_tokens``, such as its estimated share of a call for many embeddings.
     call_tokens: int | None = None
     input_truncated: bool = False
     error: RowError | None = None
@@ -135,14 +190,36 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     key: bytes | None = None
     #: The name that the server gave the model in its reply. It is None for a server that we launched.
     model: str | None = None
+    #: Further fields of the reply's message that the server wants back in the next turn, such as signed thinking.
+    message_fields: dict[str, Any] | None = None
+    #: In ``transcription`` mode, the seconds of audio that were billed.
+    audio_seconds: float | None = None
+
+    @property
+    def message(self) -> Message:
+        """The whole answer as the assistant's turn, to add to a conversation."""
+        calls = {"tool_calls": [call.as_sent() for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text or "", **calls, **(self.message_fields or {})}
+
+    def with_cost_of(self, *others: Answer) -> Answer:
+        """Return this answer, with all that the others were billed for added to its counts."""
+        sums = {}
+        for name in (*TOKEN_COUNTS, "audio_seconds"):
+            if counts := [count for one in (self, *others) if (count := getattr(one, name)) is not None]:
+                sums[name] = sum(counts)
+        return msgspec.structs.replace(self, **sums)
 
     @property
     def size(self) -> int:
         """About how many bytes it takes in memory."""
-        size = 300 + len(self.text or "") + len(self.reasoning or "") + len(self.embedding or b"")
-        if self.tool_calls:
-            size += sum(len(call.arguments or "") for call in self.tool_calls)
-        return size + 150 * len(self.logprobs) * (1 + len(self.logprobs[0].top)) if self.logprobs else size
+        size = 250 + self.text.__sizeof__() + len(self.embedding or b"")
+        if self.reasoning or self.error:
+            size += self.reasoning.__sizeof__() + (len(self.error.message) if self.error else 0)
+        if self.tool_calls or self.message_fields:
+            size += len(msgspec.json.encode((self.tool_calls, self.message_fields)))
+        if self.scores or self.loglikelihoods:
+            size += 32 * len(self.scores or self.loglikelihoods or ())
+        return size + _LOGPROB_BYTES * sum(1 + len(token.top) for token in self.logprobs) if self.logprobs else size
 
     @property
     def vector(self) -> list[float] | None:
@@ -240,6 +317,8 @@ class Endpoint:
 
     url: str
     api_key: str | None = field(default=None, repr=False)
+    #: Where the key is a token that expires, this gets a new one. It blocks.
+    renew_key: Callable[[], str] | None = field(default=None, repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: The URL of the HTTP proxy through which it is reached, with any login and password.
     proxy: str | None = field(default=None, repr=False)

@@ -12,7 +12,7 @@ from airflow_llm_provider.dispatch.queue import Limits, QueuedRequest, RequestQu
 from airflow_llm_provider.dispatch.router import Router
 from airflow_llm_provider.dispatch.sender import Sender
 from airflow_llm_provider.errors import EngineError, EngineRefused, RowFailed
-from airflow_llm_provider.runtimes import Deployment
+from airflow_llm_provider.runtimes import Deployment, Replica
 from airflow_llm_provider.runtimes.pool import EnginePool
 from airflow_llm_provider.threads import all_of
 from airflow_llm_provider.types import Answer, RowError
@@ -103,6 +103,8 @@ class Dispatcher:
             await self._until_needed()
             with self._failing_the_queues():
                 await self._wait_until_ready(sender, patience)
+                for queue in self._active()[:1]:
+                    sender.pay_for_probes(queue)
                 reason, in_flight = await sender.serve()
                 if sender.replica.preempted:
                     await self._replace(sender, reason, in_flight)
@@ -168,7 +170,7 @@ class Dispatcher:
         while True:
             try:
                 async with asyncio.timeout(patience):
-                    return await replica.ready()
+                    return await _ready(replica, was_ready=patience is not None)
             except TimeoutError:
                 error = EngineError(f"{replica.name} has given no answer for stall_timeout, {patience:g} s.")
             except EngineRefused:
@@ -179,3 +181,14 @@ class Dispatcher:
                 raise error
             log.warning("%s The other servers carry on.", error)
             await replica.stop()
+
+
+async def _ready(replica: Replica, *, was_ready: bool) -> None:
+    """A server that has worked before is waited for, also if a page without answers stands in for it meanwhile."""
+    while True:
+        try:
+            return await replica.ready()
+        except EngineRefused as refusal:
+            if not (was_ready and refusal.retryable):
+                raise
+        await asyncio.sleep(1)

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
+from airflow_llm_provider.dispatch.allowance import prompt_bytes
 from airflow_llm_provider.errors import Overloaded, RowFailed
 from airflow_llm_provider.types import Answer, Request
 
@@ -19,8 +18,6 @@ _MINUTE = 60.5
 _SHARE_USED = 0.985
 # How much lost time may be made up for in a burst. Some services enforce a limit over each second.
 _SLACK_SECONDS = 0.25
-# Hosted services count an image as about this many tokens, which is far fewer than its bytes suggest.
-_IMAGE_BYTES = 4000
 _PROBE_TOKENS = 32
 # So many refusals within a minute show that the server counts in another way.
 _REFUSALS = 3
@@ -106,7 +103,7 @@ class Pacer:
     def estimate(self, requests: Sequence[Request], now: float) -> Charge:
         if not self._counts_tokens:
             return Charge(0, 0, 0)
-        size, most = sum(map(_prompt_bytes, requests)), requests[0].sampling.get("max_tokens", 0)
+        size, most = sum(map(prompt_bytes, requests)), requests[0].sampling.get("max_tokens", 0)
         answer = most if self._answer_tokens is None or now < self._reserving_until else min(most, self._answer_tokens)
         return Charge(size, most, min(size * self._tokens_per_byte + answer, self._tokens.limit))
 
@@ -125,7 +122,7 @@ class Pacer:
         self.sent(Charge(0, 0, _PROBE_TOKENS), now)
 
     def answered(self, charge: Charge, answers: Sequence[Answer], now: float) -> None:
-        prompt = answers[0].call_tokens or answers[0].prompt_tokens
+        prompt = sum((one.call_tokens or 0) + (one.prompt_tokens or 0) for one in answers)
         if not (charge.spent and charge.prompt_bytes and prompt):
             return
         made = answers[0].completion_tokens or 0
@@ -137,7 +134,7 @@ class Pacer:
         self._tokens.correct(charge.spent, min(counted, self._tokens.limit))
 
     def failed(self, charge: Charge, failure: RowFailed, now: float) -> None:
-        if charge.spent and not failure.error.transient:
+        if charge.spent and not (failure.error.transient or failure.answer):
             charge.spent.most = 0  # The server has turned it away.
             self._tokens.correct(charge.spent, 0)
         if not (isinstance(failure, Overloaded) and charge.max_tokens and "token" in str(failure).lower()):
@@ -153,12 +150,3 @@ class Pacer:
             self._reserving_until = now + self._reserving_for
             self._reserving_for *= 4
             self._tokens.count_the_most()
-
-
-def _prompt_bytes(request: Request) -> int:
-    size = len(msgspec.json.encode((request.prompt, request.sampling.get("tools"))))
-    for message in () if isinstance(request.prompt, str) else request.prompt:
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict) and "image_url" in part:
-                size += _IMAGE_BYTES - len(msgspec.json.encode(part))
-    return size

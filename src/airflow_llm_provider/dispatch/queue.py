@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.dispatch.retry import Failures
+from airflow_llm_provider.dispatch.room import ReplyRoom
 from airflow_llm_provider.types import Answer, EngineInfo, Limit, Request, RowError
 
 T = TypeVar("T")
@@ -70,11 +71,13 @@ class QueuedRequest:
     failures: Failures | None = None
     #: Whether it must not share a call with others.
     alone: bool = False
+    #: The counts of the replies that were billed, and held no answer.
+    billed: tuple[Answer, ...] = ()
 
     def resolve(self, answer: Answer) -> None:
         self.group.begun = True
         if not self.answer.done():
-            self.answer.set_result(answer)
+            self.answer.set_result(answer.with_cost_of(*self.billed) if self.billed else answer)
 
     def is_wanted(self) -> bool:
         """Return False if it was cancelled, or its group was blamed, while it waited."""
@@ -96,7 +99,8 @@ class RequestQueue:
         self.failure: Exception | None = None
         self.engine = EngineInfo()
         self.restarts = self.retries = self.in_flight = 0
-        #: The prompt and completion tokens of the requests that the engine has answered.
+        self.room = ReplyRoom()
+        #: All the tokens that were billed, with those of replies that ended as errors, and of a remote server's probes.
         self.paid_tokens = 0
         #: The tokens that the engine's gauges or streams have shown, with those of unfinished answers.
         self.generated = 0.0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from airflow_llm_provider.dispatch.pacing import Pacer
 from airflow_llm_provider.dispatch.queue import QueuedRequest, RequestQueue
+from airflow_llm_provider.dispatch.room import MOST_BYTES
 from airflow_llm_provider.dispatch.sender import Sender
 from airflow_llm_provider.dispatch.window import socket_room
 
@@ -25,6 +26,7 @@ class Router:
         self.pacer, self._fill_soon = pacer, fill_soon
         self._paced: asyncio.TimerHandle | None = None
         self._sockets, self._sockets_ran_out = socket_room(), False
+        self._answers_are_large = False
 
     def fill(self, queues: list[RequestQueue]) -> None:
         """Fill every free place. A request goes to whichever replica has room, so a faster one takes more."""
@@ -38,9 +40,13 @@ class Router:
             limit = queue.limits.max_concurrency
             if up and not queue.ready_at:
                 queue.ready_at, queue.engine = time.monotonic(), up[0].replica.info
-            queue.set_capacity(min(sum(sender.window.size(limit) for sender in up), limit or 1 << 30, self._sockets))
+            places = queue.in_flight if queue.room.is_full else sum(sender.window.size(limit) for sender in up)
+            queue.set_capacity(min(places, limit or 1 << 30, self._sockets))
             while queue.waiting and in_flight < (limit or math.inf):
                 if not (free := [sender for sender in clear if sender.has_room(limit)]):
+                    break
+                if queue.room.is_full:
+                    self._tell_of_large_answers(queue)
                     break
                 if in_flight == burst_ends:
                     self._fill_soon()
@@ -100,6 +106,16 @@ class Router:
         self.pacer.sent(charge, now)
         sender.send(call, charge)
         return True
+
+    def _tell_of_large_answers(self, queue: RequestQueue) -> None:
+        if not self._answers_are_large:
+            self._answers_are_large = True
+            log.info(
+                "Only %d requests are kept in flight, since their answers may take %d MiB. For more, lower max_tokens "
+                "or top_logprobs.",
+                queue.in_flight,
+                MOST_BYTES >> 20,
+            )
 
     def _warn_of_sockets(self) -> None:
         if not self._sockets_ran_out:

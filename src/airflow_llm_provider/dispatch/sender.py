@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_llm_provider.dispatch.allowance import tokens_of
+from airflow_llm_provider.dispatch.allowance import stated_tokens, tokens_of
 from airflow_llm_provider.dispatch.blame import Suspects
 from airflow_llm_provider.dispatch.pacing import Charge, Pacer
 from airflow_llm_provider.dispatch.queue import QueuedRequest, RequestQueue
@@ -31,6 +31,8 @@ class _Call:
     requests: list[QueuedRequest]
     queue: RequestQueue
     charge: Charge | None
+    #: The bytes that its answers may take.
+    reserved: int
     task: asyncio.Task[None] | None = None
 
 
@@ -63,9 +65,10 @@ class Sender:
         return len(self.calls) < self.window.size(max_concurrency)
 
     def send(self, requests: list[QueuedRequest], charge: Charge | None = None) -> None:
-        call = _Call(requests, requests[0].group.queue, charge)
+        queue = requests[0].group.queue
+        call = _Call(requests, queue, charge, queue.room.reserve(requests[0].request, len(requests)))
         self.calls[call] = None
-        call.queue.in_flight += 1
+        queue.in_flight += 1
         call.task = asyncio.create_task(self._call(call, len(self.calls)))
 
     def cancel(self, queue: RequestQueue | None = None) -> None:
@@ -112,6 +115,13 @@ class Sender:
             self._warn("%s has no room, so requests wait for %.0f s. It says: %s", self.replica.name, delay, failure)
         return delay or 0
 
+    def pay_for_probes(self, queue: RequestQueue) -> None:
+        """Count what the probes since the last call were billed for. An engine that we started bills nothing."""
+        client = self.replica.client
+        if not self.replica.owned:
+            queue.pay(stated_tokens(client.probed))
+        client.probed.clear()
+
     def _warn(self, message: str, *values: object) -> None:
         if self._warned_at is None or time.monotonic() - self._warned_at > 30:
             self._warned_at = time.monotonic()
@@ -120,6 +130,7 @@ class Sender:
     def _forget(self, call: _Call, *, cancel: bool = False) -> None:
         del self.calls[call]
         call.queue.in_flight -= 1
+        call.queue.room.reserved -= call.reserved
         if cancel and call.task:
             call.task.cancel()
 
@@ -140,6 +151,7 @@ class Sender:
                 if self._pacer and call.charge:
                     self._pacer.answered(call.charge, answers, now)
                 call.queue.pay(tokens_of(requests, answers))
+                call.queue.room.answered(call.reserved, answers[0].size * len(answers))
                 for queued, answer in zip(call.requests, answers, strict=True):
                     queued.group.sent_at = queued.group.sent_at or sent
                     queued.resolve(answer)
@@ -149,6 +161,9 @@ class Sender:
         self._changed()
 
     async def _fail(self, call: _Call, failure: RowFailed) -> None:
+        if failure.answer:
+            call.queue.pay(stated_tokens([failure.answer]))
+            call.requests[0].billed += (failure.answer,)
         if failure.error.transient and not isinstance(failure, Overloaded) and not await self._alive(call.queue):
             return  # The call stays in flight, and so is among those that ``serve`` hands back.
         self._forget(call)
@@ -180,10 +195,13 @@ class Sender:
             try:
                 await self.replica.client.probe(queue.limits.probes)
             except (EngineRefused, RowFailed) as failure:
-                return failure
+                refusal: Exception | None = failure
+            else:
+                refusal = None
             finally:
                 self._probing.pop(queue, None)
-            return None
+            self.pay_for_probes(queue)
+            return refusal
 
         if queue not in self._probing:
             self._probing[queue] = asyncio.create_task(probe())

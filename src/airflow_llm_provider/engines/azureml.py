@@ -16,7 +16,8 @@ import msgspec
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, RowFailed, nearest
 from airflow_llm_provider.protocols.client import cut_at_stop
-from airflow_llm_provider.protocols.http import HttpClient, decode
+from airflow_llm_provider.protocols.decoding import decode
+from airflow_llm_provider.protocols.http import HttpClient
 from airflow_llm_provider.protocols.verdicts import ErrorReply
 from airflow_llm_provider.types import Answer, Endpoint, Request
 
@@ -120,6 +121,7 @@ class AzureMLClient(HttpClient):
         self._url = address._replace(path=address.path or "/score").geturl()
         # A GET on the scoring URL would run the script.
         self.root = f"{address.scheme}://{address.netloc}"
+        self._admitted = False
         if self.engine.deployment:
             self.http.set_header("azureml-model-deployment", self.engine.deployment)
         if unsent := self.engine.unsent_defaults():
@@ -151,7 +153,10 @@ class AzureMLClient(HttpClient):
                 f"{self._url} has no such deployment, or none with traffic (HTTP 404: {reply.message[:1000]}). "
                 "Check the URL and AzureML(deployment=...)."
             )
-        return super().failure(reply)
+        failure = super().failure(reply)
+        if reply.status == 401 and self._admitted and isinstance(failure, EngineRefused):
+            failure.retryable = True  # A token has expired, and the next try reads the Connection again.
+        return failure
 
     async def _ask(self, prompt: object, sampling: Mapping[str, Any]) -> str:
         parameters = {name: value for name, value in sampling.items() if name not in _NOT_PARAMETERS}
@@ -166,6 +171,7 @@ class AzureMLClient(HttpClient):
             "parameters": parameters | sampling.get("extra_body", {}),
         }
         data, _ = await self.post(self._url, _filled(self.engine.body or _CATALOGUE_BODY, values))
+        self._admitted = True
         return self._text(decode(data, object), prompt)
 
     def _text(self, reply: Any, prompt: object) -> str:
@@ -213,4 +219,6 @@ def _at(value: Any, path: str) -> Any:
 def _counted(tokenizer: Tokenizer, request: Request, answer: Answer) -> Answer:
     made = tokenizer.encode(answer.text or "", add_special_tokens=False)
     prompt = tokenizer.prompt_ids(request)
-    return msgspec.structs.replace(answer, prompt_tokens=len(prompt), completion_tokens=len(made))
+    # The endpoint gives no finish reason, but an answer that has used all its room was cut off.
+    ended = "length" if len(made) >= request.sampling.get("max_tokens", len(made) + 1) else None
+    return msgspec.structs.replace(answer, finish_reason=ended, prompt_tokens=len(prompt), completion_tokens=len(made))

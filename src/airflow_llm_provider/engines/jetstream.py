@@ -199,7 +199,8 @@ class JetStreamClient(GrpcClient):
         # Later releases send one token more than was asked for, and the end token too, which has no text.
         del made[most:]
         if min(made, default=0) < 0:
-            raise RowFailed("invalid_output", f"JetStream sent the token id {min(made)}, which no tokenizer has.")
+            problem = f"JetStream sent the token id {min(made)}, which no tokenizer has."
+            raise RowFailed("invalid_output", problem, Answer(prompt_tokens=len(prompt), completion_tokens=len(made)))
         cut_off = len(made) == most and tokenizer.special_ids.isdisjoint(made[-1:])
         answer = Answer(
             text=tokenizer.decode(made, after=prompt),

@@ -11,7 +11,6 @@ import msgspec
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
 from airflow_llm_provider.errors import InvalidJob, SuspectedRefusal
-from airflow_llm_provider.protocols.http import decode
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OPEN_SAMPLING, OPENAI_SAMPLING, OpenAIClient
 from airflow_llm_provider.protocols.verdicts import ErrorReply
@@ -145,9 +144,9 @@ class LlamaCppClient(OpenAIClient):
         text = request.prompt
         if not isinstance(text, str):
             body = self.body(Request("chat", text, request.sampling))
-            text = decode((await self.post(f"{self.root}/apply-template", body))[0], _Prompt).prompt
-        data, _ = await self.post(f"{self.root}/tokenize", {"content": text, "add_special": True})
-        return Answer(prompt_tokens=len(decode(data, _Tokens).tokens))
+            text = (await self.post_for(f"{self.root}/apply-template", body, _Prompt))[0].prompt
+        counted, _ = await self.post_for(f"{self.root}/tokenize", {"content": text, "add_special": True}, _Tokens)
+        return Answer(prompt_tokens=len(counted.tokens))
 
     def failure(self, reply: ErrorReply) -> Exception:
         if reply.status == 501:

@@ -33,8 +33,8 @@ class OpenAICompatible(Engine):
     """
 
     kind = "openai"
-    modes = frozenset({"chat", "completion", "embedding"})
-    sampling = OPENAI_SAMPLING | {"dimensions"}
+    modes = frozenset({"chat", "completion", "embedding", "transcription"})
+    sampling = OPENAI_SAMPLING | {"dimensions", "language"}
     features = frozenset({"response_schema", "image_columns"})
     accelerators = frozenset()
     has_default_temperature = True
@@ -53,8 +53,11 @@ class OpenAICompatibleClient(OpenAIClient):
         super().__init__(engine, endpoint)
         self._renamed: set[str] = set()
         self._warned = False
-        if self.query and endpoint.api_key:  # Azure OpenAI's routes with an api-version have a header of their own.
-            self.http.set_header("api-key", endpoint.api_key)
+
+    def authorize(self, key: str) -> None:
+        super().authorize(key)
+        if self.query and not self.endpoint.renew_key:  # With an api-version, Azure has its own header for a key.
+            self.http.set_header("api-key", key)
 
     def api_url(self, url: str) -> str:
         """With an api-version, the URL is Azure's: a resource, whose deployment ``model`` names, or a whole path."""
@@ -80,12 +83,6 @@ class OpenAICompatibleClient(OpenAIClient):
                 self.root,
             )
         return answer
-
-    def body(self, request: Request) -> dict[str, Any]:
-        body = super().body(request)
-        if body.get("temperature") == "default":
-            del body["temperature"]
-        return body
 
     async def send(self, request: Request) -> Answer:
         url = self.routes[request.mode]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flag_value, flags, refuse_further_devices
+from airflow_llm_provider.engines.machines import refuse_other_machines
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OPEN_SAMPLING, OPENAI_SAMPLING, OpenAIClient
@@ -94,14 +95,14 @@ class SGLang(Engine):
         return self
 
     def check_launch(self, command: Sequence[str] | None) -> None:
-        if flag_value(self.args, "--nnodes") is None:
-            refuse_further_devices(self.args, "--pp", "--pp-size", "--pipeline-parallel-size")
-            if "--enable-dp-attention" not in self.args:  # With it, the copies share the devices of tensor_parallel.
-                refuse_further_devices(self.args, "--dp", "--dp-size", "--data-parallel-size")
+        refuse_other_machines(self.args, {"--disaggregation-mode": "null"})
+        refuse_further_devices(self.args, "--pp", "--pp-size", "--pipeline-parallel-size")
+        if flag_value(self.args, "--enable-dp-attention") is None:  # With it, the copies share their devices.
+            refuse_further_devices(self.args, "--dp", "--dp-size", "--data-parallel-size")
 
     def check(self) -> None:
         super().check()
-        if "--allow-auto-truncate" in self.args:
+        if any(word.replace("_", "-").startswith("--allow-auto") for word in self.args):
             raise InvalidJob("With --allow-auto-truncate, SGLang would cut prompts without saying so. Leave it out.")
 
 

@@ -12,7 +12,7 @@ import msgspec
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
 from airflow_llm_provider.errors import EngineError, EngineRefused, InvalidJob, RowFailed
 from airflow_llm_provider.protocols.client import cut_at_stop
-from airflow_llm_provider.protocols.http import HttpClient, decode
+from airflow_llm_provider.protocols.http import HttpClient
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.types import (
     Accelerator,
@@ -241,8 +241,8 @@ class TGIClient(HttpClient):
             **request.sampling.get("extra_body", {}),
         }
         body = {"inputs": request.prompt, "parameters": parameters}
-        data, headers = await self.post(f"{self.root}/generate", body)
-        made, counted = decode(data, _Generation), headers.get("x-prompt-tokens", "")
+        made, headers = await self.post_for(f"{self.root}/generate", body, _Generation)
+        counted = headers.get("x-prompt-tokens", "")
         return Answer(
             text=made.generated_text,
             finish_reason="length" if made.details.finish_reason == "length" else "stop",

@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
 from airflow_llm_provider.errors import InvalidJob, RowFailed
-from airflow_llm_provider.protocols.http import decode
+from airflow_llm_provider.protocols.decoding import decode
 from airflow_llm_provider.protocols.openai import OpenAIClient
 from airflow_llm_provider.protocols.openai_replies import Call, Choice, Message, Reply
 from airflow_llm_provider.protocols.verdicts import ErrorReply
@@ -114,4 +114,4 @@ class TransformersClient(OpenAIClient):
         whole = Reply([Choice(message=message, finish_reason=finish_reason)], usage, model=model)
         if finish_reason and (answer := whole.answer()):
             return answer
-        raise RowFailed("unavailable", "The stream ended before the answer did.")
+        raise RowFailed("unavailable", "The stream ended before the answer did.", usage.billed() if usage else None)

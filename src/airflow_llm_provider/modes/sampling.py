@@ -33,6 +33,7 @@ class SamplingOptions(Options):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     dimensions: int | None = Field(None, ge=1)
+    language: str | None = Field(None, min_length=1)
     adapter: str | None = None
     extra_body: dict[str, Any] | None = None
 
@@ -46,7 +47,7 @@ _RESERVED = {
     for names, reason in {
         "model models fallbacks adapter": "would ask another model than the engine's. Name the model on the engine",
         "messages prompt input inputs text system query queries documents text_1 text_2 input_ids prompt_token_ids "
-        "input_embeds prompt_embeds": "would replace the row's prompt. Put that in the job's prompt",
+        "input_embeds prompt_embeds file": "would replace the row's prompt. Put that in the job's prompt",
         "truncate truncate_prompt_tokens": "would let the server cut a prompt without saying so. Use truncate_column",
         "n num_return_sequences": "would pay for answers that are thrown away. Set the job's samples",
         "stream stream_options details encoding_format embed_dtype endianness return_full_text": (
@@ -57,6 +58,8 @@ _RESERVED = {
 }
 #: These say only what holds anyway.
 _HARMLESS = {"n": 1, "num_return_sequences": 1, "stream": False, "truncate": False, "return_full_text": False}
+#: The provider reads these too, wherever they stand.
+_NUMBERS = {"temperature", "top_k", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs", "dimensions"}
 
 
 def merge_sampling(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,4 +82,9 @@ def merge_sampling(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     for name, value in merged.get("extra_body", {}).items():
         if name in _RESERVED and (name, value) not in _HARMLESS.items():
             raise InvalidJob(f"Sampling's extra_body holds {name}, which {_RESERVED[name]}.")
+        if name in _NUMBERS and not isinstance(value, int | float):
+            raise InvalidJob(f"The {name} in sampling's extra_body is {value!r:.50}, and must be a number.")
+    described = merged.get("response_format", {}).get("json_schema", {})
+    if not (isinstance(described, dict) and isinstance(described.get("schema", {}), dict)):
+        raise InvalidJob("The json_schema in sampling's response_format must be an object, and so must its schema.")
     return {name: value for name, value in merged.items() if value is not False and value != []}

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from msgspec.structs import astuple, replace
 
-from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed, SuspectedRefusal
+from airflow_llm_provider.errors import EngineRefused, NoAnswer, Overloaded, RowFailed, SuspectedRefusal
 from airflow_llm_provider.redaction import Redactor
 from airflow_llm_provider.threads import off_loop
-from airflow_llm_provider.types import Answer, Endpoint, EngineInfo, Load, Request, RowError, ToolCall
+from airflow_llm_provider.types import TOKEN_COUNTS, Answer, Endpoint, EngineInfo, Load, Request, RowError, ToolCall
 
 if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
     from airflow_llm_provider.models.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -23,6 +24,17 @@ T = TypeVar("T")
 MAX_REPLY_BYTES = 64 * 2**20
 _MAX_TOKENS = 2**31 - 1
 _LONGEST_NAME = 500
+# A server that is loading says so by its status. One that gives a probe only empty successes for this long won't mend.
+_NO_ANSWER_SECONDS = 5
+
+
+class Served(Protocol):
+    """What a client needs to know of its engine."""
+
+    modes: ClassVar[frozenset[str]]
+
+    @property
+    def model(self) -> object: ...
 
 
 class Client(ABC):
@@ -35,12 +47,16 @@ class Client(ABC):
     #: How many tokens a probe asks for.
     probe_tokens = 1
 
-    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+    def __init__(self, engine: Served, endpoint: Endpoint) -> None:
         self.engine = engine
         self.endpoint = endpoint
         #: Rises with each streamed chunk, which shows that a slow engine still works.
         self.chunks = 0
-        self._redactor = Redactor([endpoint.api_key, *endpoint.secrets], endpoint.headers)
+        #: What probes have been billed for, until the dispatcher counts it.
+        self.probed: list[Answer] = []
+        self._secrets = [endpoint.api_key, *endpoint.secrets]
+        self._redactor = Redactor(self._secrets, endpoint.headers)
+        self._unanswered_since = math.inf
 
     async def answer(self, requests: Sequence[Request]) -> list[Answer]:
         """Make one call, or raise ``RowFailed``, ``Overloaded`` or ``EngineRefused``. Only embeddings share a call.
@@ -55,7 +71,14 @@ class Client(ABC):
             return [self._checked(await ask(requests[0]))]
         except Exception as error:
             self.redact(error)
+            if isinstance(error, RowFailed) and error.answer:
+                error.answer = self._checked(error.answer)
             raise
+
+    def hide(self, secret: str) -> None:
+        """Redact one more secret from now on."""
+        self._secrets.append(secret)
+        self._redactor = Redactor(self._secrets, self.endpoint.headers)
 
     def redact(self, error: Exception) -> None:
         """Take the endpoint's secrets out of an error, in place."""
@@ -101,6 +124,17 @@ class Client(ABC):
                 if isinstance(failure, RowFailed) and failure.error.kind == "invalid_output":
                     return None  # So few tokens need not make an answer.
                 failures.append(failure)
+        if not all(isinstance(failure, NoAnswer) for failure in failures):
+            self._unanswered_since = math.inf
+        elif time.monotonic() - self._unanswered_since > _NO_ANSWER_SECONDS:
+            refusal = EngineRefused(
+                f"{self.endpoint.url} keeps replying to the prompt 'Hello' without an answer, so check the URL and "
+                f"the job's mode. {failures[0]}"
+            )
+            refusal.retryable = True  # It may be a page that stands in for the server during an outage.
+            raise refusal
+        else:
+            self._unanswered_since = min(self._unanswered_since, time.monotonic())
         raise failures[0]
 
     def default_probes(self) -> list[Request]:
@@ -118,11 +152,21 @@ class Client(ABC):
         if request.sampling.get("max_tokens", 0) > self.probe_tokens:
             short = replace(request, sampling={**request.sampling, "max_tokens": self.probe_tokens})
             try:
-                return (await self.answer([short]))[0]
+                return await self._billed(short)
             except RowFailed as failure:
                 if isinstance(failure, Overloaded) or failure.error.kind == "invalid_output":
                     raise
-        return (await self.answer([request]))[0]
+        return await self._billed(request)
+
+    async def _billed(self, probe: Request) -> Answer:
+        try:
+            (answer,) = await self.answer([probe])
+        except RowFailed as failure:
+            self.probed += [failure.answer] if failure.answer else []
+            raise
+        self.probed.append(answer)
+        self._unanswered_since = math.inf
+        return answer
 
     def _model_name(self, said: object) -> str | None:
         """A server that we launched only repeats the name that we gave it, and its weights are known anyway."""
@@ -139,20 +183,34 @@ class Client(ABC):
             answer = replace(answer, model=self._model_name(answer.model))
         redact = self._redactor.answer
         text, reasoning, calls, error = answer.text, answer.reasoning, answer.tool_calls, answer.error
-        if not (reasoning or calls or error) and redact(text) is text:
+        if not (reasoning or calls or error or answer.message_fields) and redact(text) is text:
             return answer
         return replace(
             answer,
             text=redact(text),
             reasoning=redact(reasoning),
-            tool_calls=calls and [ToolCall(*map(redact, astuple(call))) for call in calls],
+            tool_calls=calls and [self._checked_call(call) for call in calls],
+            message_fields=self._storable(answer.message_fields),
             error=error and RowError(error.kind, self._redactor.message(error.message[:10_000])[:2000]),
         )
+
+    def _checked_call(self, call: ToolCall) -> ToolCall:
+        return ToolCall(*map(self._storable, astuple(call)))
+
+    def _storable(self, value: Any) -> Any:
+        """Redact what the server wants back as it is. The journal has no room for an integer of more than 64 bits."""
+        if isinstance(value, dict):
+            return {self._storable(name): self._storable(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self._storable, value))
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            return str(value)
+        return self._redactor.answer(value) if isinstance(value, str) else value
 
 
 def _without_impossible_counts(answer: Answer) -> Answer:
     """Take a negative count to mean "unknown". One that is too large is the row's error, and would spoil every sum."""
-    for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "call_tokens"):
+    for name in TOKEN_COUNTS:
         if (count := getattr(answer, name) or 0) > _MAX_TOKENS:
             error = RowError("invalid_output", f"The reply gives {name} as {count}, which can't be true.")
             answer = replace(answer, **{name: None}, error=error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,6 +58,20 @@ class Connections:
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
             # A server may close an idle connection just as it is reused. The pool's next could be as stale.
             return await self._fresh.post(self._parsed(url), data=data, **self._options)
+
+    async def post_form(self, url: str, fields: Mapping[str, Any]) -> aiohttp.ClientResponse:
+        """Send a multipart form. A file's value is its name and its content, and a list repeats its field."""
+        form = aiohttp.FormData()
+        for name, value in fields.items():
+            if isinstance(value, tuple):
+                form.add_field(name, value[1], filename=value[0])
+                continue
+            for item in value if isinstance(value, list) else [value]:
+                form.add_field(name, item if isinstance(item, str) else json.dumps(item))
+        body = form()
+        own = {name: value for name, value in self._options.get("headers", {}).items() if name != "Content-Type"}
+        options: dict[str, Any] = self._options | {"headers": own | {"Content-Type": body.content_type}}
+        return await self._fresh.post(self._parsed(url), data=body, **options)
 
     async def read(self, reply: aiohttp.ClientResponse) -> bytes:
         """Read a reply's body in bounded memory, or raise ``RowFailed``. The body of an error is cut short instead."""

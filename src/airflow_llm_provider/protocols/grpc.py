@@ -8,16 +8,13 @@ import functools
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed, needs_extra
-from airflow_llm_provider.protocols.client import MAX_REPLY_BYTES, Client, reply_too_large
+from airflow_llm_provider.protocols.client import MAX_REPLY_BYTES, Client, Served, reply_too_large
 from airflow_llm_provider.protocols.verdicts import ErrorReply
 from airflow_llm_provider.types import Endpoint
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
@@ -55,7 +52,7 @@ class GrpcClient(Client):
 
     service: ClassVar[str]
 
-    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+    def __init__(self, engine: Served, endpoint: Endpoint) -> None:
         import grpc
 
         super().__init__(engine, endpoint)

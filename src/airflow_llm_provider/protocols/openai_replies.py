@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 import re
-from array import array
-from base64 import b64decode
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from airflow_llm_provider.errors import NoAnswer
+from airflow_llm_provider.protocols.decoding import decode, json_or_text
+from airflow_llm_provider.protocols.usage import Usage, billed_in
+from airflow_llm_provider.protocols.verdicts import ErrorReply
 from airflow_llm_provider.types import Answer, RowError, TokenLogprob, ToolCall
 
 _FINISH_REASONS = {
@@ -20,13 +24,21 @@ _FINISH_REASONS = {
     "length": "length",
     "model_length": "length",
     "max_tokens": "length",
+    "max_output_tokens": "length",
+    "model_context_window_exceeded": "length",
     "tool_calls": "tool_calls",
+    "tool_use": "tool_calls",
     "function_call": "tool_calls",
 }
 #: These mean that the server broke the answer off. The last is DeepSeek's.
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 # Gemini adds its reason, as in "content_filter: PROHIBITED_CONTENT", and gateways pass on a service's own word.
 _FILTERED = re.compile("content_filter|safety|recitation|prohibited|blocklist|guardrail|sensitive|refusal")
+# A model that calls a tool wants these fields of its message back with the result.
+_THOUGHTS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
+# An answer has thousands of alternatives, which all share this empty list.
+_NO_TOP: list[TokenLogprob] = []
+_NO_USAGE = Usage()
 
 
 class Function(msgspec.Struct):
@@ -37,12 +49,13 @@ class Function(msgspec.Struct):
 class Call(msgspec.Struct):
     function: Function
     id: str | None = None
+    extra_content: dict[str, Any] | None = None
 
     def tool_call(self) -> ToolCall:
         arguments = self.function.arguments
         if not isinstance(arguments, str | None):
             arguments = msgspec.json.encode(arguments).decode()
-        return ToolCall(self.id, self.function.name, arguments)
+        return ToolCall(self.id, self.function.name, arguments, self.extra_content)
 
 
 class Part(msgspec.Struct):
@@ -59,6 +72,13 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     refusal: str | None = None
     tool_calls: list[Call] | None = None
+    extra_content: Any = None
+    reasoning_details: Any = None
+    thinking_blocks: Any = None
+
+    def wanted_back(self) -> dict[str, Any] | None:
+        names = ("extra_content", *(_THOUGHTS if self.tool_calls else ()))
+        return {name: value for name in names if (value := getattr(self, name))} or None
 
     def texts(self) -> tuple[str | None, str | None]:
         """Return the text and the reasoning."""
@@ -82,7 +102,8 @@ class Token(msgspec.Struct):
     top_logprobs: list[Token] | None = None
 
     def scored(self) -> TokenLogprob:
-        return TokenLogprob(self.token, self.logprob, [other.scored() for other in self.top_logprobs or ()])
+        top = [other.scored() for other in self.top_logprobs] if self.top_logprobs else _NO_TOP
+        return TokenLogprob(sys.intern(self.token), self.logprob, top)
 
 
 class Logprobs(msgspec.Struct):
@@ -98,7 +119,7 @@ class Logprobs(msgspec.Struct):
             return [token.scored() for token in self.content or ()]
         tops = self.top_logprobs or [None] * len(self.tokens)
         return [
-            TokenLogprob(token, logprob, [TokenLogprob(*other) for other in (top or {}).items()])
+            TokenLogprob(token, logprob, [TokenLogprob(*other, _NO_TOP) for other in (top or {}).items()])
             for token, logprob, top in zip(self.tokens, self.token_logprobs or (), tops, strict=False)
         ]
 
@@ -112,16 +133,6 @@ class Choice(msgspec.Struct):
     error: Any = None
 
 
-class PromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: PromptDetails | None = None
-
-
 class Reply(msgspec.Struct):
     """A whole reply, or one chunk of a streamed one."""
 
@@ -129,6 +140,7 @@ class Reply(msgspec.Struct):
     usage: Usage | None = None
     error: Any = None
     model: Any = None
+    system_fingerprint: Any = None
 
     def answer(self) -> Answer | None:
         """Return the answer, which may hold a permanent error, or None if the server has failed to give one."""
@@ -137,7 +149,7 @@ class Reply(msgspec.Struct):
             return None
         if (ended := (choice.finish_reason or "").lower()) in _BROKEN_OFF:
             return None
-        message, usage = choice.message or Message(content=choice.text), self.usage or Usage()
+        message = choice.message or Message(content=choice.text)
         text, reasoning = message.texts()
         finish_reason, error = _FINISH_REASONS.get(ended), None
         if message.refusal or (not finish_reason and _FILTERED.search(ended)):
@@ -149,17 +161,20 @@ class Reply(msgspec.Struct):
                 return None
             elif text is None or finish_reason != "stop":
                 error = RowError("invalid_output", f"The model ended with {choice.finish_reason!r}, and no text.")
+        prompt_tokens, completion_tokens, cached_tokens, call_tokens = (self.usage or _NO_USAGE).counts()
         return Answer(
             text=text,
             finish_reason=finish_reason,
-            prompt_tokens=usage.prompt_tokens,
-            completion_tokens=usage.completion_tokens,
-            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            cached_tokens=cached_tokens,
+            call_tokens=call_tokens,
             reasoning=reasoning,
             tool_calls=[call.tool_call() for call in message.tool_calls] if message.tool_calls else None,
             logprobs=choice.logprobs.scored() if choice.logprobs else None,
             error=error,
             model=self.model or None,
+            message_fields=message.wanted_back() if message.tool_calls or message.extra_content else None,
         )
 
     def complaint(self) -> object:
@@ -170,39 +185,24 @@ class Reply(msgspec.Struct):
         return choice.error or f"The reply holds no answer, and its finish_reason is {choice.finish_reason!r}."
 
 
-class Embedding(msgspec.Struct):
-    embedding: str | list[float | None] | None = None
-    #: Gemini leaves it out where it is 0.
-    index: int | None = None
-
-    def packed(self) -> bytes:
-        """Return the vector as float32 values, or nothing if it is cut or holds a value that isn't finite."""
-        try:
-            if isinstance(self.embedding, str):
-                values = array("f", b64decode(self.embedding))
-            else:
-                values = array("f", (math.nan if value is None else value for value in self.embedding or ()))
-        except ValueError:
-            return b""
-        return values.tobytes() if math.isfinite(sum(values)) else b""
+def read_completion(data: bytes, headers: Mapping[str, str], request: object) -> Answer | ErrorReply:
+    """Read a successful reply of the chat or the completion route. ``request`` is the body that it answers."""
+    try:
+        reply = decode(data, Reply)
+    except NoAnswer as failure:
+        return ErrorReply(200, str(failure), "HTTP 200", billed=billed_in(json_or_text(data)))
+    if answer := reply.answer():
+        return _unless_cut_by_ollama(answer, request) if reply.system_fingerprint == "fp_ollama" else answer
+    error = ErrorReply.parse(200, reply.complaint() or json_or_text(data), headers, request)
+    status = 502 if error.status == 200 and reply.choices else error.status  # The model began, and was broken off.
+    return dataclasses.replace(error, status=status, billed=reply.usage.billed() if reply.usage else None)
 
 
-class Embeddings(msgspec.Struct):
-    data: list[Embedding] | None = None
-    usage: Usage | None = None
-    model: Any = None
-
-    def answers(self, texts: int) -> list[Answer] | None:
-        """Return an answer for each text, or None unless there is exactly one vector for each."""
-        items = self.data or []
-        vectors = {place if item.index is None else item.index: item.packed() for place, item in enumerate(items)}
-        if len(items) != texts or vectors.keys() != set(range(texts)):
-            return None
-        whole = max(1, *map(len, vectors.values()))
-        broken = Answer(error=RowError("invalid_output", "The embedding is empty, cut short, or not all finite."))
-        first, *rest = (
-            Answer(embedding=vectors[n], model=self.model) if len(vectors[n]) == whole else broken for n in range(texts)
-        )
-        # Usage covers the whole call, so a row's share is known only when it went alone.
-        counted = {"call_tokens" if rest else "prompt_tokens": self.usage.prompt_tokens if self.usage else None}
-        return [msgspec.structs.replace(first, **counted), *rest]
+def _unless_cut_by_ollama(answer: Answer, request: Any) -> Answer:
+    """Ollama cuts a prompt on OpenAI's routes without saying so. A word has at least one token, which may show it."""
+    texts = [message.get("content") for message in request.get("messages", ())] or [request.get("prompt")]
+    words = sum(len(text.split()) for text in texts if isinstance(text, str))
+    if not answer.prompt_tokens or answer.prompt_tokens >= words:
+        return answer
+    problem = f"Ollama has cut a prompt of {words:,} words to {answer.prompt_tokens:,} tokens. Raise its num_ctx."
+    return Answer(error=RowError("too_long", problem)).with_cost_of(answer)

@@ -12,20 +12,32 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed, SuspectedRefusal
-from airflow_llm_provider.types import ErrorKind
+from airflow_llm_provider.errors import EngineRefused, NoAnswer, Overloaded, RowFailed, SuspectedRefusal
+from airflow_llm_provider.protocols.usage import billed_in
+from airflow_llm_provider.types import Answer, ErrorKind
 
 _ANY, _CLIENT = range(1000), range(400, 500)
 _KEY = "{url} refused the API key ({said}). Check the Connection's password."
 _CREDIT = "{url} has no credit or quota left for this key ({said}). Finished rows are kept: top up, and run it again."
 _ROUTE = "{url} doesn't serve {model!r} on this route ({said}). Check the model's name, the URL and the job's mode."
+_NO_CREDIT = "insufficient_quota|credit balance is too low|reached your specified .{0,20}usage limits"
 _NO_MODEL = r"pinned to|(invalid|unknown|not a valid) model|model \S+ (does not exist|not found)"
 # An error under HTTP 200 may give its status only by name.
 _NAMED_STATUSES = {
     429: "rate_limit|overloaded|RESOURCE_EXHAUSTED",
     401: "invalid_api_key|authentication_error",
-    400: "content_filter|content_policy",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found|NotFound",
+    400: "content_filter|content_policy|invalid_request|BadRequest|INVALID_ARGUMENT",
+    500: "api_error|server_error|InternalServerError",
+    504: "timeout_error",
 }
+# How vLLM, SGLang, llama.cpp, Ollama and the hosted services say that they have no room.
+_BUSY = (
+    "queue is full|(currently|server|too) busy|backlog limit|no slot available|overloaded|high demand|"
+    "(at|over) capacity|too many (concurrent )?requests|slow down"
+)
 
 
 @dataclass(frozen=True)
@@ -49,11 +61,12 @@ _TABLE = (
     _Rule({402}, "stop", _CREDIT),
     _Rule({407}, "stop", "The proxy for {url} wants a password ({said}). Check the proxy's Connection."),
     _Rule(_ANY, "stop", _CREDIT, code="insufficient_quota|budget_exceeded|billing_hard_limit_reached"),
-    _Rule({400, 429}, "unavailable", _CREDIT, words="insufficient_quota|credit balance is too low", suspect=True),
+    _Rule({400, 429}, "unavailable", _CREDIT, words=_NO_CREDIT, suspect=True),
     _Rule({429}, "too_long", words="request too large"),
     _Rule({429, 529}, "wait"),
     _Rule({503}, "wait", retry_after=True),
-    _Rule({503}, "wait", words="queue is full"),  # SGLang
+    _Rule({200, 503}, "wait", words=_BUSY),
+    _Rule({200}, "wait", words="is (currently )?loading|loading (the )?model"),
     _Rule({403}, "rejected", _KEY, suspect=True),
     _Rule({400}, "rejected", _KEY, words="valid API key|API key (not valid|expired)", suspect=True),  # Gemini
     _Rule({400}, "rejected", _KEY, code="no_db_connection", suspect=True),  # LiteLLM, for any but its master key
@@ -80,7 +93,8 @@ _TABLE = (
         {400},
         "rejected",
         '{said} For a model that takes no temperature, set sampling={{"temperature": "default"}}.',
-        words=r"unsupported \w+: .temperature|.temperature. (is|does) not support|n.t support temperature",
+        words=r"unsupported \w+: .temperature|.temperature. (is|does) not support|n.t support temperature"
+        r"|temperature.? (is deprecated|may only be set to 1)",
     ),
     _Rule(
         {400},
@@ -91,9 +105,9 @@ _TABLE = (
     _Rule(
         _CLIENT,
         "too_long",
-        words=r"context.(length|size|window)|maximum model length|max_model_len|too long|too many tokens|longer than"
-        r"|must (have less than|be <=) \d+|The prompt has \d+ tokens|exceeds the maximum number of tokens"
-        r"|exceeding max \d+ tokens",
+        words=r"context.(length|size|window|limit)|maximum model length|max_model_len|too long|too many tokens"
+        r"|longer than|must (have less than|be <=) \d+|The prompt has \d+ tokens"
+        r"|exceeds the maximum number of tokens|exceeding max \d+ tokens",
     ),
     _Rule(_CLIENT, "rejected"),
     _Rule(_ANY, "unavailable"),
@@ -114,6 +128,8 @@ class ErrorReply:
     headers: Mapping[str, str] = field(default_factory=dict)
     #: The request's body, which the message may repeat.
     request: object = None
+    #: The counts of what was billed all the same.
+    billed: Answer | None = None
 
     @classmethod
     def parse(cls, status: int, body: Any, headers: Mapping[str, str], request: object) -> ErrorReply:
@@ -129,7 +145,7 @@ class ErrorReply:
         label = f"HTTP {status}"
         if status == 200 and (own := next(filter(None, map(_status_of, codes)), None)):
             status, label = own, f"Error {own} under HTTP 200"
-        return cls(status, str(found), label, " ".join(codes), headers, request)
+        return cls(status, str(found), label, " ".join(codes), headers, request, billed_in(body))
 
     def verdict(self, url: str, model: object) -> Exception:
         """Return the exception that tells the dispatcher what to do."""
@@ -139,10 +155,15 @@ class ErrorReply:
         if rule.verdict == "stop":
             return EngineRefused(message)
         if rule.verdict == "wait":
-            return Overloaded(message, self.retry_after)
-        if rule.suspect:
+            failure: RowFailed = Overloaded(message, self.retry_after)
+        elif rule.suspect:
             return SuspectedRefusal(message, rule.verdict, said)
-        return RowFailed(rule.verdict, message)
+        elif self.status == 200 and rule is _TABLE[-1]:
+            failure = NoAnswer(message)
+        else:
+            failure = RowFailed(rule.verdict, message)
+        failure.answer = self.billed
+        return failure
 
     @property
     def retry_after(self) -> float | None:

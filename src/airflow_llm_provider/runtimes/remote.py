@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import re
 import time
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import unquote
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes import addresses
+from airflow_llm_provider.runtimes import addresses, entra
 from airflow_llm_provider.runtimes.base import Deployment, Runtime
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.threads import off_loop
-from airflow_llm_provider.types import Endpoint
+from airflow_llm_provider.types import Endpoint, Login
 
 if TYPE_CHECKING:
     from airflow_llm_provider.engines import Engine
@@ -59,6 +60,8 @@ class Remote(Runtime):
                 endpoint, api_key=addresses.api_key_of(login), headers=headers, secrets=[*secret.values()]
             )
         endpoints = [self._through_proxy(replace(endpoint, url=url), deployment) for url in urls]
+        if self.conn_id and login.extra.get("tenant_id"):
+            endpoints = [_with_tokens(endpoint, login, deployment.engine.kind) for endpoint in endpoints]
         yield [RemoteReplica(deployment.engine, endpoint) for endpoint in endpoints]
 
     def conn_ids(self) -> list[str]:
@@ -101,6 +104,12 @@ class Remote(Runtime):
             proxy = addresses.proxy_of(deployment.logins[self.proxy])
         password = addresses.split_url(proxy or "").password or ""
         return replace(endpoint, proxy=proxy, secrets=[*endpoint.secrets, password, unquote(password)])
+
+
+def _with_tokens(endpoint: Endpoint, login: Login, kind: str) -> Endpoint:
+    """The password is a client's secret, which the server must never see."""
+    renew = functools.partial(entra.new_token, login, kind, endpoint.proxy)
+    return replace(endpoint, api_key=None, renew_key=renew, secrets=[*endpoint.secrets, login.password or ""])
 
 
 class RemoteReplica(Replica):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from airflow_llm_provider.engines.base import Engine, flags
-from airflow_llm_provider.engines.fastdeploy import FastDeploy
+from airflow_llm_provider.engines.base import Engine, flags, refuse_further_devices
+from airflow_llm_provider.engines.fastdeploy.options import FastDeployOptions
+from airflow_llm_provider.engines.machines import refuse_other_machines
 from airflow_llm_provider.protocols.client import cut_at_stop
 from airflow_llm_provider.protocols.connections import Connections
 from airflow_llm_provider.protocols.metrics import GaugeNames
@@ -20,11 +22,15 @@ _GAUGES = GaugeNames(
 )
 
 
-class FastDeploy2(FastDeploy):
+class FastDeploy2(FastDeployOptions):
     """Its makers publish an image for each kind of GPU, so it has no default image."""
 
     def client(self, endpoint: Endpoint) -> FastDeploy2Client:
         return FastDeploy2Client(self, endpoint)
+
+    def check_launch(self, command: Sequence[str] | None) -> None:
+        refuse_other_machines(self.args, {"--ips": None})
+        refuse_further_devices(self.args, "--data-parallel-size", "-dp")
 
     def launch(self, placement: Placement) -> Launch:
         options = {
@@ -50,7 +56,7 @@ class FastDeploy2(FastDeploy):
 
 
 class FastDeploy2Client(OpenAIClient):
-    engine: FastDeploy
+    engine: FastDeployOptions
 
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         super().__init__(engine, endpoint)

@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import msgspec
 
 from airflow_llm_provider.engines.base import Engine, flags
-from airflow_llm_provider.engines.fastdeploy import FastDeploy
+from airflow_llm_provider.engines.fastdeploy.options import FastDeployOptions
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, Overloaded, RowFailed
 from airflow_llm_provider.protocols.client import cut_at_stop
 from airflow_llm_provider.protocols.connections import Connections
+from airflow_llm_provider.protocols.decoding import decode
 from airflow_llm_provider.protocols.grpc import GrpcClient, descriptors
-from airflow_llm_provider.protocols.http import decode
 from airflow_llm_provider.types import Accelerator, Answer, Endpoint, EngineInfo, Launch, Load, Placement, Request
 
 # It writes below log/ in its working directory, and its workers' errors go nowhere else. It is too slow to stop, and
@@ -50,7 +50,7 @@ _NAMES = {
 _GAUGE = re.compile(r"^inference_server_metrics\{(\w+)=[^}]*\} (\d+(?:\.\d+)?(?:e\+\d\d?)?)$", re.MULTILINE)
 
 
-class FastDeploy1(FastDeploy):
+class FastDeploy1(FastDeployOptions):
     images: ClassVar[Mapping[Accelerator, str]] = {
         "gpu": "registry.baidubce.com/paddlepaddle/fastdeploy:llm-serving-cuda123-cudnn9-v1.2"
     }
@@ -133,7 +133,7 @@ class TritonClient(GrpcClient):
     """
 
     service = "inference.GRPCInferenceService"
-    engine: FastDeploy
+    engine: FastDeployOptions
 
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         super().__init__(engine, endpoint)

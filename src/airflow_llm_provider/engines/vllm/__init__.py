@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flag_value, flags, refuse_further_devices
+from airflow_llm_provider.engines.machines import refuse_other_machines
 from airflow_llm_provider.engines.vllm.client import VLLMClient
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models.files import ModelFiles
@@ -46,8 +47,8 @@ class VLLM(Engine):
     """
 
     kind = "vllm"
-    modes = frozenset({"chat", "completion", "embedding", "loglikelihood", "classify", "rerank"})
-    sampling = OPENAI_SAMPLING | OPEN_SAMPLING | {"adapter", "dimensions"}
+    modes = frozenset({"chat", "completion", "embedding", "loglikelihood", "classify", "rerank", "transcription"})
+    sampling = OPENAI_SAMPLING | OPEN_SAMPLING | {"adapter", "dimensions", "language"}
     features = frozenset({"response_schema", "truncate_column", "image_columns"})
     accelerators = frozenset({"gpu", "tpu", "cpu"})
     images: ClassVar[Mapping[Accelerator, str]] = {"gpu": "vllm/vllm-openai:latest", "tpu": "vllm/vllm-tpu:latest"}
@@ -124,8 +125,8 @@ class VLLM(Engine):
 
     def check_launch(self, command: Sequence[str] | None) -> None:
         on_ray = flag_value(self.args, "--distributed-executor-backend", "--data-parallel-backend", "-dpb") == "ray"
-        # With these, the further devices are on other machines.
-        if not (on_ray or self._has("--nnodes", "-n", "--data-parallel-size-local", "-dpl")):
+        refuse_other_machines(self.args, {"-n": "1", "-r": "0", "--headless": None})
+        if not on_ray:  # A Ray cluster that is running already has the further devices.
             refuse_further_devices(self.args, "-pp", "--pipeline-parallel-size", "-dp", "--data-parallel-size")
             refuse_further_devices(self.args, "-pcp", "--prefill-context-parallel-size")
         if stored := next(filter(is_stored, self.adapters.values()), None):

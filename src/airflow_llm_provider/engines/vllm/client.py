@@ -5,11 +5,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from airflow_llm_provider.engines.base import Engine
 from airflow_llm_provider.errors import InvalidJob, RowFailed
-from airflow_llm_provider.protocols.http import decode
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OpenAIClient
-from airflow_llm_provider.types import Answer, EngineInfo, Load, Request, TokenLogprob
+from airflow_llm_provider.protocols.usage import Usage
+from airflow_llm_provider.types import Answer, EngineInfo, Load, Request, TokenLogprob, is_token_ids
 
 _GAUGES = GaugeNames(
     running="vllm:num_requests_running",
@@ -48,17 +49,15 @@ class _Scored(msgspec.Struct):
     score: float | None = None
 
 
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-
-
 class _Scores(msgspec.Struct):
     data: tuple[_Scored]
-    usage: _Usage | None = None
+    usage: Usage | None = None
     model: Any = None
 
 
 class VLLMClient(OpenAIClient):
+    engine: Engine
+
     def body(self, request: Request) -> dict[str, Any]:
         if self.endpoint.accelerator == "tpu":  # A row may bring sampling that the job's check hasn't seen.
             try:
@@ -85,6 +84,8 @@ class VLLMClient(OpenAIClient):
         return [*super().default_probes(), Request.probe("classify", {})]
 
     async def count_tokens(self, request: Request) -> Answer:
+        if is_token_ids(request.prompt):
+            return Answer(prompt_tokens=len(request.prompt) + len(request.continuation or ()))
         if isinstance(request.prompt, str):
             body: dict[str, Any] = {"prompt": f"{request.prompt}{request.continuation or ''}"}
         elif request.prompt[0]["role"] == "query":
@@ -94,8 +95,8 @@ class VLLMClient(OpenAIClient):
         else:
             in_template = {key: value for key, value in request.sampling.items() if key in _TEMPLATE_OPTIONS}
             body = {"messages": request.prompt, **in_template}
-        data, _ = await self.post(f"{self.root}/tokenize", {"model": self.model, **body})
-        return Answer(prompt_tokens=decode(data, _Count).count)
+        reply, _ = await self.post_for(f"{self.root}/tokenize", {"model": self.model, **body}, _Count)
+        return Answer(prompt_tokens=reply.count)
 
     async def loglikelihood(self, request: Request) -> Answer:
         """Score the continuation, whose tokens are those of the whole text that lie past the context's own length."""
@@ -113,40 +114,41 @@ class VLLMClient(OpenAIClient):
         scores = [token.logprob for token in tokens]
         finite = [score for score in scores if score is not None and score > _IMPOSSIBLE]
         if not scores or len(finite) < len(scores):
-            raise RowFailed(
-                "invalid_output", f"The engine gave no finite log-probability for {request.continuation!r}."
-            )
+            problem = f"The engine gave no finite log-probability for {request.continuation!r}."
+            raise RowFailed("invalid_output", problem, Answer().with_cost_of(reply))
         greedy = [all(map(_is_likeliest, tokens))] if body["logprobs"] else None
         return Answer(
             loglikelihoods=[sum(finite)],
             greedy=greedy,
             prompt_tokens=context,
             completion_tokens=len(finite),
+            cached_tokens=reply.cached_tokens,
+            call_tokens=reply.completion_tokens or None,  # It makes one token, although none is asked for.
             model=reply.model,
         )
 
     async def classify(self, request: Request) -> Answer:
         texts = {"input" if isinstance(request.prompt, str) else "messages": request.prompt}
         result, answer = await self._scored("classify", texts, request)
-        return replace(answer, text=result.label, scores=_finite(result.probs))
+        return replace(answer, text=result.label, scores=_finite(result.probs, answer))
 
     async def rerank(self, request: Request) -> Answer:
         assert not isinstance(request.prompt, str)
         query, document = (message["content"] for message in request.prompt)
         result, answer = await self._scored("score", {"text_1": query, "text_2": document}, request)
-        return replace(answer, score=_finite([result.score])[0])
+        return replace(answer, score=_finite([result.score], answer)[0])
 
     async def _scored(self, route: str, texts: dict[str, Any], request: Request) -> tuple[_Scored, Answer]:
         body = {"model": request.sampling.get("adapter", self.model), **texts, **request.sampling.get("extra_body", {})}
-        reply = decode((await self.post(f"{self.root}/{route}", body))[0], _Scores)
+        reply, _ = await self.post_for(f"{self.root}/{route}", body, _Scores)
         return reply.data[0], Answer(
-            prompt_tokens=reply.usage.prompt_tokens if reply.usage else None, model=reply.model
+            prompt_tokens=reply.usage.read_tokens() if reply.usage else None, model=reply.model
         )
 
 
-def _finite(scores: list[float | None]) -> list[float]:
+def _finite(scores: list[float | None], billed: Answer) -> list[float]:
     if not scores or None in scores:
-        raise RowFailed("invalid_output", "The engine gave no score, or one that is not a finite number.")
+        raise RowFailed("invalid_output", "The engine gave no score, or one that is not a finite number.", billed)
     return [score for score in scores if score is not None]
 
 
