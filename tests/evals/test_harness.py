@@ -18,6 +18,7 @@ FILTERS = [
     {"name": name, "filter": [{"function": "regex", "regex_pattern": pattern}, {"function": "take_first"}]}
     for name, pattern in {"first": r"answer (\d)", "any": r"(\d)"}.items()
 ]
+THINKING = {"apply_chat_template": True, "chat_template_args": {"enable_thinking": True}}
 TASKS = {
     "writing": {
         "output_type": "generate_until",
@@ -144,6 +145,8 @@ def test_an_engine_without_token_ids_gets_a_generation_task_as_text(nights, task
         ("coding", "vllm", "runs code that the model wrote"),
         ("few", "sglang", "scored by log-likelihood, which SGLang can't give"),
         ({"task": "writing", "gen_kwargs": {"num_beams": 4}}, "vllm", "Benchmark writing: .*no option 'num_beams'"),
+        ({"task": "writing", **THINKING}, "vllm", "enable_thinking needs think_end_token"),
+        ({"task": "few", **THINKING, "think_end_token": "</think>"}, "vllm", "no room to reason"),
         ({"task": "writing", "shots": 4}, "vllm", "no option 'shots'"),
     ],
 )

@@ -14,9 +14,10 @@ from airflow_llm_provider.evals.history import History
 from airflow_llm_provider.evals.judging import Judged, Scored, judge
 from airflow_llm_provider.evals.pairing import input_columns
 from airflow_llm_provider.evals.reading import model_of, read_answers
-from airflow_llm_provider.evals.report.page import Section, eval_page
+from airflow_llm_provider.evals.report.page import Panel, eval_page
 from airflow_llm_provider.evals.scores import Scores
 from airflow_llm_provider.evals.spec import Eval
+from airflow_llm_provider.job.job import PREVIEW_FOLDER, is_preview
 from airflow_llm_provider.storage import Storage, join, normalise
 from airflow_llm_provider.types import Login
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 def run(spec: Eval, logins: Mapping[str, Login], task: Mapping[str, str] | None) -> dict[str, Any]:
+    if preview := any(is_preview(normalise(url)) for url in spec.results):
+        spec = _for_preview(spec)
     results, storage = (Storage(logins[x] if x else None) for x in (spec.results_conn_id, spec.destination_conn_id))
     destination, past = normalise(spec.destination), History.read(storage, spec)
     saved = past.baseline or history.last_passed(past.earlier)
@@ -39,6 +42,8 @@ def run(spec: Eval, logins: Mapping[str, Login], task: Mapping[str, str] | None)
     pa.default_memory_pool().release_unused()
 
     notes = [*past.notes, *scored.notes]
+    if preview:
+        notes.append("These answers are a preview. It is compared with nothing, fails no task and joins no history.")
     if spec.history and not saved:
         notes.append(f"No eval in {normalise(spec.history)} passed before {formatting.day(past.as_of.isoformat())}.")
     summary: dict[str, Any] = {
@@ -47,16 +52,23 @@ def run(spec: Eval, logins: Mapping[str, Login], task: Mapping[str, str] | None)
         "as_of": past.as_of.isoformat(),
         "model": model_of(results, spec, answers),
         "task": task,
+        "preview": preview,
         "results": list(map(normalise, spec.results)),
         "destination": destination,
         "report": join(destination, history.REPORT),
         "notes": notes,
     }
-    page = eval_page(Section(summary, [each.summary for each in past.earlier], judged.result, inputs))
+    page = eval_page(Panel(summary, [each.summary for each in past.earlier], judged.result, inputs))
     history.save(storage, destination, {destination: judged.result.scored_rows()}, page, summary)
 
     log_scores(judged, summary)
     return conclude(summary, fails=judged.fails)
+
+
+def _for_preview(spec: Eval) -> Eval:
+    """Score a preview in a folder of its own, so that it replaces no eval of whole results."""
+    alone: dict[str, Any] = {"history": None, "baseline": None, "baselines": {}, "on_regression": "warn"}
+    return spec.model_copy(update=alone | {"destination": join(normalise(spec.destination), PREVIEW_FOLDER)})
 
 
 def log_scores(judged: Judged, summary: Mapping[str, Any]) -> None:

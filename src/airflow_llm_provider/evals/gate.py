@@ -10,7 +10,7 @@ from airflow_llm_provider.evals.pairing import Pairing
 from airflow_llm_provider.evals.scorers import Scorer
 from airflow_llm_provider.evals.scores import Comparison
 from airflow_llm_provider.evals.spec import GateOptions
-from airflow_llm_provider.evals.statistics import Estimate, holm
+from airflow_llm_provider.evals.statistics import Interval, holm
 
 #: The worst comes first.
 Verdict = Literal["regressed", "below_minimum", "inconclusive", "passed"]
@@ -22,10 +22,10 @@ class Metric:
 
     scorer: Scorer
     is_share: bool
-    estimate: Estimate | None
+    estimate: Interval | None
     comparison: Comparison | None
     #: These two leave out the rows that the engine failed, in either run.
-    answered_estimate: Estimate | None
+    answered_estimate: Interval | None
     answered_comparison: Comparison | None
     #: This share of the rows failed in the engine, or has no score.
     unmeasured: float
@@ -158,7 +158,7 @@ def _movement(comparison: Comparison, adjusted: float, is_share: bool) -> str:
 
 
 def _against_limits(metric: Metric) -> tuple[Verdict, str] | None:
-    def breach(estimate: Estimate | None) -> str | None:
+    def breach(estimate: Interval | None) -> str | None:
         if estimate and metric.min_score is not None and estimate.score < metric.min_score - 1e-12:
             return f"under the minimum of {formatting.score(metric.min_score, metric.is_share)}"
         if estimate and metric.scorer.max_score is not None and estimate.score > metric.scorer.max_score + 1e-12:

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from airflow_llm_provider.checkpoint.destination import PLAN
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, NotFound
-from airflow_llm_provider.evals.spec import Placement
+from airflow_llm_provider.evals.spec import Places
+from airflow_llm_provider.job.job import is_preview
 from airflow_llm_provider.storage import Storage, join, normalise
 from airflow_llm_provider.threads import in_parallel
 
@@ -28,6 +29,7 @@ class SavedEval:
     url: str
     as_of: datetime
     summary: Mapping[str, Any]
+    is_of_preview: bool = False
 
     @property
     def is_suite(self) -> bool:
@@ -60,7 +62,7 @@ class History:
     notes: list[str]
 
     @classmethod
-    def read(cls, storage: Storage, place: Placement, *, suite: bool = False) -> History:
+    def read(cls, storage: Storage, place: Places, *, suite: bool = False) -> History:
         """Check the destination, and read the others. A rerun with no ``as_of`` keeps the date that it had."""
         destination, url = normalise(place.destination), place.history and normalise(place.history)
         _check_destination(storage, place, destination)
@@ -102,7 +104,7 @@ def _is_visible(path: str) -> bool:
     return not any(name.startswith(("_", ".")) for name in path.split("/"))
 
 
-def _check_destination(storage: Storage, place: Placement, destination: str) -> None:
+def _check_destination(storage: Storage, place: Places, destination: str) -> None:
     named = {f"baseline {name!r}": each.destination for name, each in place.baselines.items()}
     for option, url in {"baseline": place.baseline, "history": place.history, **named}.items():
         if url and normalise(url) == destination:
@@ -125,7 +127,8 @@ def _load(storage: Storage, url: str) -> SavedEval:
             kept = {"model": summary["model"], "benchmarks": benchmarks}
         else:
             kept = _compared_parts(summary)
-        return SavedEval(url, datetime.fromisoformat(summary["as_of"]), kept)
+        is_of_preview = any(map(is_preview, summary.get("results", ())))
+        return SavedEval(url, datetime.fromisoformat(summary["as_of"]), kept, is_of_preview)
     except NotFound:
         raise InvalidInput(
             f"There is no finished eval at {url}: it has no {SUMMARY}. A baseline is an earlier eval's destination, "
@@ -145,6 +148,8 @@ def _load_named(storage: Storage, url: str, suite: bool) -> SavedEval:
     if saved.is_suite != suite:
         found, wanted = ("one eval", "a suite") if suite else ("a suite", "one eval")
         raise InvalidJob(f"{saved.url} holds {found}, so it can't be the baseline of {wanted}. Name another.")
+    if saved.is_of_preview:
+        raise InvalidJob(f"The eval at {saved.url} scored a preview, so it can't be a baseline. Name another.")
     if not (suite or saved.is_conclusive):
         raise InvalidJob(f"The eval at {saved.url} was inconclusive, so it can't be a baseline. Name another.")
     return saved
@@ -154,4 +159,5 @@ def _load_all(storage: Storage, url: str) -> list[SavedEval]:
     """Load the runs at any depth below a folder, oldest first. A name that starts with ``_`` or ``.`` hides one."""
     files = (entry.url.rpartition("/") for entry in storage.scan(url, enter=_is_visible))
     folders = [folder for folder, _, name in files if name == SUMMARY and is_below(folder, url)]
-    return sorted(in_parallel(lambda folder: _load(storage, folder), folders), key=lambda each: (each.as_of, each.url))
+    found = in_parallel(lambda folder: _load(storage, folder), folders)
+    return sorted((each for each in found if not each.is_of_preview), key=lambda each: (each.as_of, each.url))

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from airflow_llm_provider.checkpoint.destination import MANIFEST, PLAN, SUCCESS
+from airflow_llm_provider.checkpoint.destination import MANIFEST
+from airflow_llm_provider.checkpoint.whole import require_whole
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, NotFound
 from airflow_llm_provider.evals.answers import Answers, ColumnRoles
 from airflow_llm_provider.evals.history import SCORES, is_below
 from airflow_llm_provider.evals.spec import Eval
-from airflow_llm_provider.job.job import PREVIEW_FOLDER
 from airflow_llm_provider.sources.files import FileSource
 from airflow_llm_provider.sources.tables import read_table
 from airflow_llm_provider.storage import Storage, join, normalise
@@ -55,11 +55,7 @@ def _check_results(source: FileSource, destination: str) -> None:
     shards, scores = source.shards(), join(destination, SCORES)
     if any(is_below(scores, url) for url in source.urls) or any(shard.url == scores for shard in shards):
         raise InvalidJob(f"The scored rows would land among the results, in {destination}. Choose another destination.")
-    for url in source.urls:
-        # A batch job that hasn't finished leaves a folder that reads as a table, without some of its rows.
-        is_folder = not url.endswith(f"/{PREVIEW_FOLDER}") and any(is_below(each.url, url) for each in shards)
-        if is_folder and source.storage.stat(join(url, PLAN)) and not source.storage.stat(join(url, SUCCESS)):
-            raise InvalidInput(f"The batch job that writes {url} hasn't finished: there is no _SUCCESS. Run it again.")
+    require_whole(source.storage, source.urls, (shard.url for shard in shards))
     rows = 0
     for shard in shards:
         if (rows := rows + source.describe(shard).rows) > MAX_ROWS:

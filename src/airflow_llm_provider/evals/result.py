@@ -18,7 +18,7 @@ from airflow_llm_provider.evals.questions import Questions
 from airflow_llm_provider.evals.scorers import code_hash
 from airflow_llm_provider.evals.scores import Scores
 from airflow_llm_provider.evals.spec import Eval
-from airflow_llm_provider.evals.statistics import Estimate, Floats, Indices
+from airflow_llm_provider.evals.statistics import Floats, Indices, Interval
 
 MAX_GROUPS = 500
 
@@ -143,5 +143,5 @@ class EvalResult:
         return {"rows": int(self.answers.questions.sizes[members].sum()), "scores": summaries}
 
 
-def _interval(estimate: Estimate | None) -> dict[str, Any]:
+def _interval(estimate: Interval | None) -> dict[str, Any]:
     return asdict(estimate) if estimate else {"score": None, "low": None, "high": None}

@@ -13,7 +13,7 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.evals import aggregates, statistics
 from airflow_llm_provider.evals.answers import Answers
 from airflow_llm_provider.evals.scorers import Scorer
-from airflow_llm_provider.evals.statistics import Estimate, Floats, Indices, Sample
+from airflow_llm_provider.evals.statistics import Floats, Indices, Interval, Sample
 
 #: This is the level of a score's interval. A difference's is the gate's own, so that it shows what the gate saw.
 CONFIDENCE = 0.95
@@ -79,12 +79,12 @@ class Scores:
         with np.errstate(invalid="ignore"):
             return total / weight, weight / count
 
-    def estimate(self, questions: Indices, clusters: Indices) -> Estimate | None:
+    def estimate(self, questions: Indices, clusters: Indices) -> Interval | None:
         scores, weights = self.by_question
         if not (sample := _sample(scores[questions], weights[questions], clusters[questions])):
             return None
         found = statistics.interval(sample, CONFIDENCE)
-        return Estimate(self.shown(found.score), *(x if x is None else self.shown(x) for x in (found.low, found.high)))
+        return Interval(self.shown(found.score), *(x if x is None else self.shown(x) for x in (found.low, found.high)))
 
     def changes(self, baseline: Scores, ours: Indices, theirs: Indices) -> Floats:
         """Return how far each question's score has moved, or NaN where either run has none."""

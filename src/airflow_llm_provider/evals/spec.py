@@ -43,7 +43,7 @@ def _named_baseline(value: Any) -> NamedBaseline:
     return NamedBaseline.parse(value if is_options else {"destination": value})
 
 
-class Placement(Options):
+class Places(Options):
     """These say where an eval or a suite is written, and which earlier runs it is compared with."""
 
     destination: Address
@@ -74,7 +74,7 @@ class GateOptions(Options):
     on_regression: Literal["fail", "warn", "accept"] = "fail"
 
 
-class Eval(Placement, GateOptions):
+class Eval(Places, GateOptions):
     """An eval says what to score, what to compare it with, and when to fail. See ``docs/reference/evals.md``."""
 
     results: Annotated[list[Address], Field(min_length=1), BeforeValidator(_listed)]

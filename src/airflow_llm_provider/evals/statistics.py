@@ -68,21 +68,21 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """An estimate is a mean with its interval. A single observation may give no bounds."""
+class Interval:
+    """This is a mean with its bounds. A single observation may give no bounds."""
 
     score: float
     low: float | None
     high: float | None
 
 
-def interval(sample: Sample, confidence: float) -> Estimate:
+def interval(sample: Sample, confidence: float) -> Interval:
     """Return Wilson's interval for a share, and the t interval for anything else."""
     mean, level = sample.mean, (1 + confidence) / 2
     if sample.is_count_of(0, 1):
         return _wilson(mean, sample.units, float(special.ndtri(level)))
     if sample.units < 2:
-        return Estimate(mean, None, None)
+        return Interval(mean, None, None)
     if sample.values.min() < 0 or sample.values.max() > 1:
         return _t_interval(sample, level)
     # As Korn and Graubard do, find the number of independent trials that would have given this standard error.
@@ -92,16 +92,16 @@ def interval(sample: Sample, confidence: float) -> Estimate:
     return _wilson(mean, trials, sample.quantile(level))
 
 
-def paired_interval(differences: Sample, confidence: float) -> Estimate:
+def paired_interval(differences: Sample, confidence: float) -> Interval:
     """Return Bonett and Price's interval for right-or-wrong rows, and the t interval for anything else."""
     mean, level = differences.mean, (1 + confidence) / 2
     if not differences.is_count_of(-1, 0, 1):
-        return _t_interval(differences, level) if differences.units > 1 else Estimate(mean, None, None)
+        return _t_interval(differences, level) if differences.units > 1 else Interval(mean, None, None)
     rows = differences.units + 2
     better, worse = ((count + 1) / rows for count in flips(differences))
     centre = better - worse
     margin = float(special.ndtri(level)) * math.sqrt((better + worse - centre**2) / rows)
-    return Estimate(mean, max(min(centre - margin, mean), -1.0), min(max(centre + margin, mean), 1.0))
+    return Interval(mean, max(min(centre - margin, mean), -1.0), min(max(centre + margin, mean), 1.0))
 
 
 def flips(differences: Sample) -> tuple[int, int]:
@@ -151,16 +151,16 @@ def holm(p_values: Mapping[K, float]) -> dict[K, float]:
     return adjusted
 
 
-def _wilson(share: float, trials: float, quantile: float) -> Estimate:
+def _wilson(share: float, trials: float, quantile: float) -> Interval:
     pull = quantile**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return Estimate(share, max(min(centre - margin, share), 0.0), min(max(centre + margin, share), 1.0))
+    return Interval(share, max(min(centre - margin, share), 0.0), min(max(centre + margin, share), 1.0))
 
 
-def _t_interval(sample: Sample, level: float) -> Estimate:
+def _t_interval(sample: Sample, level: float) -> Interval:
     margin = sample.quantile(level) * sample.error
-    return Estimate(sample.mean, sample.mean - margin, sample.mean + margin)
+    return Interval(sample.mean, sample.mean - margin, sample.mean + margin)
 
 
 def _sign_test(rose: int, fell: int) -> float:

@@ -141,6 +141,8 @@ def publish_verdict(
     except errors.EvalGateFailed as error:
         summary, failure = dict(error.summary), EvalGateFailed(str(error), error.summary, error.report)
     xcom = _without_details(summary)
+    if summary.get("preview"):
+        operator.outlets = []  # Airflow records an event for each outlet of a task that succeeds.
     if ti:
         push_report(operator, context, summary["report"], login)
         log.info("The report in Airflow: %s", page_url(ti))

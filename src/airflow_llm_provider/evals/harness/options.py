@@ -1,10 +1,11 @@
 """``HarnessOptions`` holds what a suite says of one of the harness's tasks, under the harness's own names."""
 
 from os import PathLike, fspath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.options import Options
 
 
@@ -29,3 +30,16 @@ class HarnessOptions(Options):
     gen_kwargs: dict[str, Any] = Field(default_factory=dict)
     max_length: int | None = Field(default=None, ge=8)
     confirm_run_unsafe_code: bool = False
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.chat_template_args.get("enable_thinking"))
+
+    @model_validator(mode="after")
+    def _reasoning_is_not_scored(self) -> Self:
+        if self.thinks and not self.think_end_token:
+            raise InvalidJob(
+                "enable_thinking needs think_end_token, or the model's reasoning would be scored as its answer. "
+                'Give the text that ends the reasoning, such as think_end_token="</think>".'
+            )
+        return self

@@ -44,6 +44,11 @@ def write_requests(
     generates = {each.request_type == "generate_until" for subtask in task.subtasks for each in subtask.instances}
     if False in generates and not ("loglikelihood" in engine.modes and engine.takes_token_ids):
         raise InvalidJob(f"{task.name} is scored by log-likelihood, which {engine.name} can't give. Use VLLM.")
+    if False in generates and task.options.thinks:
+        raise InvalidJob(
+            f"{task.name} is scored by log-likelihood, so the model has no room to reason. Leave enable_thinking out "
+            "of this benchmark's chat_template_args."
+        )
     modes = sorted("completion" if each else "loglikelihood" for each in generates)
     for mode in modes:
         schema = _schema(mode, engine)

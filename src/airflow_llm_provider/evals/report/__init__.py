@@ -1,1 +1,1 @@
-"""This package makes an eval's ``_report.html``. The API server imports ``policy``, which must stay light."""
+"""This package makes an eval's ``_report.html``."""

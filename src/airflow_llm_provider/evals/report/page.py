@@ -15,7 +15,7 @@ MAX_TREND_RUNS = 60
 
 
 @dataclass(frozen=True)
-class Section:
+class Panel:
     """A section shows one eval, or one of a suite's benchmarks."""
 
     summary: Mapping[str, Any]
@@ -40,14 +40,14 @@ class Section:
         return points
 
 
-def eval_page(section: Section) -> str:
+def eval_page(section: Panel) -> str:
     return _render("eval.html", section.summary, [section])
 
 
-def suite_page(summary: Mapping[str, Any], sections: Sequence[Section]) -> str:
+def suite_page(summary: Mapping[str, Any], sections: Sequence[Panel]) -> str:
     return _render("suite.html", summary, sorted(sections, key=lambda each: severity(each.summary["verdict"])))
 
 
-def _render(template: str, summary: Mapping[str, Any], sections: Sequence[Section]) -> str:
+def _render(template: str, summary: Mapping[str, Any], sections: Sequence[Panel]) -> str:
     deck: Deck = deal([(each.name, each.result, each.inputs) for each in sections if each.result])
     return render(__package__ or "", template, {"say": formatting}, summary=summary, sections=sections, deck=deck)

@@ -9,13 +9,13 @@ from typing import Any, Self, TypedDict
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.evals.harness.options import HarnessOptions
-from airflow_llm_provider.evals.spec import Eval, GateOptions, Placement
+from airflow_llm_provider.evals.spec import Eval, GateOptions, Places
 from airflow_llm_provider.job import Job, Mark, parse_engine, parse_jobs
 from airflow_llm_provider.job.limits import LIMITS
 from airflow_llm_provider.options import check_keys
 from airflow_llm_provider.storage import join, normalise
 
-_OF_THE_SUITE = {"engine", "benchmarks", *Placement.model_fields}
+_OF_THE_SUITE = {"engine", "benchmarks", *Places.model_fields}
 #: A preview, or a skipped or paused job, would leave a benchmark without scores.
 _JOB = Job.model_fields.keys() - _OF_THE_SUITE - {"preview", "if_empty", *LIMITS}
 _EVAL = Eval.model_fields.keys() - _OF_THE_SUITE - {"results", "results_conn_id", "csv"}
@@ -51,7 +51,7 @@ class Entry:
 @dataclass(frozen=True)
 class Suite:
     engine: Engine
-    place: Placement
+    place: Places
     gate: GateOptions
     entries: Sequence[Entry]
     #: The job of each benchmark that has a source of its own, by name.
@@ -72,7 +72,7 @@ class Suite:
             with naming(f"{number} of {len(listed)}"):
                 entries.append(_entry({"task": item} if isinstance(item, str) else item, shared))
         _check_all_used(shared, entries)
-        place = Placement.parse(_only(given, Placement.model_fields))
+        place = Places.parse(_only(given, Places.model_fields))
         gate = GateOptions.parse(_only(given, GateOptions.model_fields))
         engine = parse_engine(given.get("engine"))
         check_names([entry.name for entry in entries if not entry.harness])
@@ -164,7 +164,7 @@ def _entry(item: Any, shared: Mapping[str, Any]) -> Entry:
 
 
 def _plain_jobs(
-    engine: Engine, place: Placement, shared: Mapping[str, Any], entries: Sequence[Entry], items: Sequence[Any]
+    engine: Engine, place: Places, shared: Mapping[str, Any], entries: Sequence[Entry], items: Sequence[Any]
 ) -> dict[str, Job]:
     own = {
         entry.name: _only(_given(item), _JOB) | {"destination": _answers_url(place, entry.name)}
@@ -173,10 +173,13 @@ def _plain_jobs(
     }
     arguments = {**_only(shared, _JOB), "engine": engine, "destination_conn_id": place.destination_conn_id}
     jobs = parse_jobs(arguments | {"jobs": list(own.values())}, [f"Benchmark {name}" for name in own]) if own else []
+    for name, job in zip(own, jobs, strict=True):
+        if job.preview:
+            raise InvalidJob(f"Benchmark {name}: Its source is a preview. A suite scores only whole results.")
     return dict(zip(own, jobs, strict=True))
 
 
-def _answers_url(place: Placement, name: str) -> str:
+def _answers_url(place: Places, name: str) -> str:
     return join(normalise(place.destination), f"{name}/_answers")
 
 

@@ -11,8 +11,8 @@ from airflow_llm_provider.evals.evaluation import conclude, log_scores
 from airflow_llm_provider.evals.gate import severity
 from airflow_llm_provider.evals.history import History
 from airflow_llm_provider.evals.judging import judge
-from airflow_llm_provider.evals.report.page import Section, suite_page
-from airflow_llm_provider.evals.spec import Placement
+from airflow_llm_provider.evals.report.page import Panel, suite_page
+from airflow_llm_provider.evals.spec import Places
 from airflow_llm_provider.evals.suite.benchmark import Benchmark, earlier, score_benchmark
 from airflow_llm_provider.evals.suite.preparing import TaskLoader
 from airflow_llm_provider.evals.suite.spec import Planned, Suite
@@ -48,12 +48,12 @@ def run(
         if benchmark := ran.get(name):
             own |= {"definition": benchmark.definition, "truncated": benchmark.truncated}
             benchmarks[name] = judged[name].summary | own | {"notes": _notes(name, benchmark, past)}
-            sections.append(Section(benchmarks[name], before, judged[name].result, benchmark.shown, name))
+            sections.append(Panel(benchmarks[name], before, judged[name].result, benchmark.shown, name))
             log.info("Benchmark %s:", name)
             log_scores(judged[name], benchmarks[name])
         else:
             benchmarks[name] = _without_scores(reasons[name], spec.alpha) | own
-            sections.append(Section(benchmarks[name], before, None, name=name))
+            sections.append(Panel(benchmarks[name], before, None, name=name))
         log.info("%s: %s", name, benchmarks[name]["message"])
         fails |= judged[name].fails if benchmark else spec.on_regression != "warn"
 
@@ -129,7 +129,7 @@ def _left_out(benchmarks: Mapping[str, Summary], past: History) -> list[str]:
     return [f"The last run had {_listed(gone)}, which this one doesn't have."] if gone else []
 
 
-def _message(benchmarks: Mapping[str, Summary], place: Placement) -> str:
+def _message(benchmarks: Mapping[str, Summary], place: Places) -> str:
     """Give the worst verdict with its reasons, and then name every other benchmark that needs a look."""
     by_verdict: dict[str, list[str]] = {}
     for name, each in sorted(benchmarks.items(), key=lambda item: severity(item[1]["verdict"])):
