@@ -82,7 +82,7 @@ class _ScriptedAsker(Asker):
         if not isinstance(reply, Answer):
             text = reply if isinstance(reply, str) else msgspec.json.encode(reply).decode()
             reply = Answer(text=text, finish_reason="stop")
-        return check(reply) if check else reply
+        return await check(reply) if check else reply
 
     async def count_tokens(self, request: Request) -> Answer:
         return Answer(prompt_tokens=len(str(request.prompt).split()))

@@ -30,6 +30,7 @@ R = TypeVar("R")
 # Airflow sends SIGKILL 5 s after SIGTERM.
 _SECONDS_AFTER_SIGTERM, _SECONDS_OTHERWISE = 4.0, 20.0
 THREAD_NAME = "airflow-llm"
+_interruptions: dict[Background[Any], list[Exception]] = {}
 
 
 class Stop:
@@ -105,14 +106,18 @@ class Loop:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Return the coroutine's result. Whatever interrupts the wait cancels the coroutine."""
-        running = self.start(work)
+        errors = _interruptions.setdefault(running := self.start(work), [])
         try:
             self._stop.check()
             while not wait([running.outcome], timeout=0.05).done:
                 self._stop.check()
+                if errors:
+                    raise errors[0]
         except BaseException:
             self.end(running)
             raise
+        finally:
+            del _interruptions[running]
         return running.outcome.result()
 
     def end(self, work: Background[Any]) -> None:
@@ -123,6 +128,12 @@ class Loop:
             self._deadline = time.monotonic() + (_SECONDS_AFTER_SIGTERM if self._stop.signum else _SECONDS_OTHERWISE)
         wait([work.outcome], timeout=max(0, self._deadline - time.monotonic()))
         self._cleaning_up |= self._signalled and not work.outcome.done()
+
+
+def interrupt_runs(error: Exception) -> None:
+    """Make each ``Loop.run`` that is waiting cancel its coroutine, and raise this. Any thread may call it."""
+    for errors in list(_interruptions.values()):
+        errors.append(error)
 
 
 def run_until_stopped(work: Coroutine[Any, Any, T], stop: Stop) -> T:

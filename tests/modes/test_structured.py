@@ -84,7 +84,7 @@ class Dog(pydantic.BaseModel):
         (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], '{"kind": "dog"}', {"kind": "dog"}, "{}"),
     ],
 )
-def test_what_pydantic_writes_is_checked(annotation, good, stored, bad):
+def test_the_json_schema_that_pydantic_writes_is_checked(annotation, good, stored, bad):
     schema = pydantic.create_model("Model", a=(annotation, ...)).model_json_schema()
     assert parsed(schema, f'{{"a": {good}}}') == {"a": stored}
     assert parsed(schema, f'{{"a": {bad}}}') == "invalid_output"

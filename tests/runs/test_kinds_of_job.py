@@ -41,9 +41,9 @@ def test_structured_answers_are_typed_and_invalid_ones_keep_their_text(bench):
         "mood": "good",
         "stars": 4,
         "price": 2.0,
-        "tags": None,
+        "tags": [],
         "extra": '{"a": 1}',
-        "replies": ['{"mood": "bad", "stars": 1}'],
+        "replies": ['{"mood": "bad", "stars": 1, "price": null, "tags": [], "extra": {}, "replies": []}'],
     }
     assert bench.errors == dict.fromkeys([1, 2, 3, 4], "invalid_output")
     assert [(row["llm_response"], row["llm_parsed"]) for row in bench.rows[1:]] == [(text, None) for text in bad]

@@ -296,7 +296,7 @@ def test_ask_again_tells_the_model_what_its_validators_found(bench):
 
     bench.write(['ECHO={"number": 2}', 'ECHO={"number": 3}'])
     bench.run(response_schema=Even)
-    assert [row["llm_parsed"]["number"] for row in bench.rows] == [2, 3]
+    assert bench.errors == {1: "invalid_output"}
     bench.fake.forget()
     bench.run(response_schema=Even, ask_again={}, overwrite=True)
     assert [row["llm_parsed"]["number"] for row in bench.rows] == [2, 4]

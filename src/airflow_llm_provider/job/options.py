@@ -44,7 +44,6 @@ class InferenceOptions(ModeOptions):
         return Limits(
             **self.model_dump(include=names),
             batch=mode.batch,
-            backlog=mode.backlog,
             elastic=mode.works_between_calls,
             probes=mode.probes(),
         )

@@ -23,20 +23,18 @@ def check_ask_again(options: AskAgain, mode: Mode) -> None:
         )
 
 
-async def pursue(
-    options: AskAgain, mode: Mode, prepared: Prepared, reply: Answer, checked: Answer, engine: Asker
-) -> Answer:
+async def pursue(options: AskAgain, mode: Mode, prepared: Prepared, reply: Answer, engine: Asker) -> Answer:
     """Ask until the answer is good, or ``times`` is used up. The result has the tokens of all the tries."""
-    request, tries = prepared.requests[0], [checked]
+    request, tries = prepared.requests[0], [reply]
     if prepared.direct and not reply.input_truncated:
-        engine.keep(request, reply, mode.check, paid=prepared.reply is None)
+        engine.keep(request, reply, paid=prepared.reply is None)
     sampling = {**request.sampling, **merge_sampling({}, options.sampling)}
     while len(tries) <= options.times and options.applies_to(last := tries[-1]):
         again = replace(request, prompt=_with_hint(request, last), sampling=sampling)
         if again == request and again.deterministic and not (last.error and last.error.transient):
             break  # The answer would be the same.
         request = again
-        tries.append(await mode.validate(await mode.ask(request, prepared.row, engine, direct=False)))
+        tries.append(await mode.ask(request, prepared.row, engine, direct=False))
     result = tries[-1]
     if result.error and result.text is None:  # An earlier try's text was paid for, and may still be of use.
         result = replace(result, text=next((one.text for one in reversed(tries) if one.text), None))

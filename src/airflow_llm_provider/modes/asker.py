@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.types import Answer, EngineInfo, Request
 
-Check = Callable[[Answer], Answer]
+Check = Callable[[Answer], Awaitable[Answer]]
 #: A request with this sampling has a new answer each time, so a stored one belongs to its row, and is never cached.
 OF_ONE_ROW = {"temperature": 1}
 
@@ -37,7 +37,7 @@ class Asker:
     async def follow_up(self, request: Request, check: Check | None = None) -> Answer:
         """Send a request that wasn't known when the row was prepared. ``check`` may give its answer an error."""
         answer = await self._send(request)
-        return check(answer) if check else answer
+        return await check(answer) if check else answer
 
     async def once(self, request: Request, run: Callable[[], Awaitable[Answer]]) -> Answer:
         """Return the outcome of the user's own function, which ``run`` calls and ``request`` describes."""
@@ -50,8 +50,8 @@ class Asker:
         """Count a text's tokens, which are the answer's ``prompt_tokens``."""
         return await self.follow_up(request)
 
-    def keep(self, request: Request, reply: Answer, check: Check, *, paid: bool) -> None:
-        """Save the reply to the row's first request, because it won't be the row's result."""
+    def keep(self, request: Request, reply: Answer, *, paid: bool) -> None:
+        """Save the checked reply to the row's first request, because it won't be the row's result."""
 
     def _send(self, request: Request) -> Awaitable[Answer]:
         if self._group is None:

@@ -16,9 +16,12 @@ from msgspec.structs import replace
 from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.asker import Asker, Check
+from airflow_llm_provider.modes.expected import Expected
 from airflow_llm_provider.modes.files import NamedFiles
+from airflow_llm_provider.modes.json_schema import within_64_bits
 from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.batch_file import is_batch_file
+from airflow_llm_provider.modes.prompts.conversations import sendable
 from airflow_llm_provider.modes.prompts.images import addresses
 from airflow_llm_provider.modes.prompts.reader import PromptReader, Row
 from airflow_llm_provider.modes.sampling import OTHER_NAMES, merge_sampling
@@ -61,6 +64,10 @@ class Column:
         return pa.array(msgspec.to_builtins(list(map(attrgetter(self.field or name), answers))), self.type)
 
 
+def typed_column(wanted: Expected) -> Column:
+    return Column(wanted.column.arrow_type, wanted.field, lambda answers: list(map(wanted.value, answers)))
+
+
 class Mode:
     """Making a mode checks the job's options. Using ``prompts`` checks them against the source's columns too."""
 
@@ -78,6 +85,9 @@ class Mode:
     works_between_calls: ClassVar[bool] = False
     #: The id of the row that the user's prompt function is working on.
     rendering: str | None = None
+    #: Set this before the first row if the answers go to the user's own code, and not into a destination. ``parsed``
+    #: is then the JSON's value, or the pydantic model's instance.
+    for_caller = False
 
     def __init__(self, job: ModeOptions, schema: pa.Schema, files: Storage | None) -> None:
         self.job, self.schema, self.files = job, schema, files
@@ -96,15 +106,15 @@ class Mode:
         """Refuse a job that names columns which the source lacks."""
         _ = self.prompts
 
+    @functools.cached_property
+    def check(self) -> Check | None:
+        """Gives a reply an error if it isn't what the job asks for."""
+        return None
+
     @property
     def asks_first(self) -> bool:
         """Whether a prepared row's requests are sent as they are, so that their answers can be looked up early."""
         return True
-
-    @property
-    def backlog(self) -> int:
-        """How many rows are begun ahead of the engine."""
-        return 256
 
     @property
     def answer_bytes(self) -> int:
@@ -132,7 +142,10 @@ class Mode:
 
     def sampling_with(self, own: Sampling | None) -> dict[str, Any]:
         """Do as ``request_sampling`` does, but check the same options only once."""
-        encoded = msgspec.json.encode(own) if own else b"null"
+        try:
+            encoded = b"null" if own is None or own == {} else msgspec.json.encode(own)
+        except (TypeError, ValueError, RecursionError):
+            encoded = msgspec.json.encode(sendable(own))
         return (self._shared_sampling if len(encoded) < _SHARED_SAMPLING_BYTES else self._sampling_for)(encoded)
 
     def probes(self) -> tuple[Request, ...]:
@@ -153,13 +166,13 @@ class Mode:
         """Return the requests for each of a row's samples, or their results if there is nothing to ask."""
         samples = self.job.samples
         try:
-            prompt, own = self.prompts.read(row)
+            prompt, own = self.prompts.read(row, self.rendering)
             if prompt is None:
                 return [SKIPPED] * samples
             requests = self.requests(row, prompt, self.sampling_with(own))
         except RowFailed as failure:
             return [Answer(error=failure.error)] * samples
-        except (InvalidJob, ValueError, TypeError, msgspec.DecodeError) as error:
+        except InvalidJob as error:
             return [Answer(error=RowError("invalid_input", str(error)))] * samples
         kept = row if self.job.truncate_column else None
         direct = (type(prompt) is str and not self.job.image_columns) or not addresses(requests[0].prompt)
@@ -189,11 +202,16 @@ class Mode:
         :param direct: Whether it is one of the requests that the row was prepared with, and names no file.
         """
         try:
-            reply = await (engine.ask(request) if direct else self.follow_up(request, engine, self.check))
+            if not direct:
+                reply = await self.follow_up(request, engine, self.check)
+            elif self.check:
+                reply = await self.check(await engine.ask(request))
+            else:
+                reply = await engine.ask(request)
             if not (row and reply.error and reply.error.kind == "too_long"):
                 return reply
             if direct:
-                engine.keep(request, reply, self.check, paid=True)
+                engine.keep(request, reply, paid=True)
             for_row = functools.partial(self._for_row, request)
             shorter = await shorten(row, self.prompts.truncate_column or "", for_row, engine)
             return replace(await engine.follow_up(shorter, self.check), input_truncated=True) if shorter else reply
@@ -202,15 +220,10 @@ class Mode:
 
     async def follow_up(self, request: Request, engine: Asker, check: Check | None) -> Answer:
         """Send a request with the content of the files that it names, or raise ``RowFailed`` if one can't be had."""
-        return await engine.follow_up(await self._files.put_into(request), check)
-
-    def check(self, reply: Answer) -> Answer:
-        """Return the reply, with an error if it isn't what the job asks for."""
-        return reply
-
-    async def validate(self, reply: Answer) -> Answer:
-        """Do as ``check`` does, and run the user's own checks too."""
-        return self.check(reply)
+        if not addresses(request.prompt):
+            return await engine.follow_up(request, check)
+        async with self._files.holding(request) as whole:
+            return await engine.follow_up(whole, check)
 
     def file_stamps(self, rows: list[Prepared | Answer]) -> list[str]:
         """Return a stamp of each file that the rows' requests name, in order. This blocks."""
@@ -237,10 +250,13 @@ class Mode:
         return await self._files.put_into(replace(request, prompt=prepared.requests[0].prompt))
 
     def _sampling_for(self, own: bytes) -> dict[str, Any]:
-        return self.request_sampling(msgspec.json.decode(own))
+        try:
+            return self.request_sampling(msgspec.json.decode(own, type=dict | None))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidJob(f"Sampling must be a mapping of options to JSON values ({error}).") from None
 
     def _merge(self, base: Sampling, given: Sampling) -> dict[str, Any]:
-        merged = merge_sampling(base, given)
+        merged: dict[str, Any] = within_64_bits(merge_sampling(base, given))
         if ignored := sorted(merged.keys() - self.sampling_options):
             raise InvalidJob(f"Sampling's {', '.join(ignored)} would be ignored in {self.name} mode. Leave that out.")
         self.job.engine.check_sampling(self.name, merged)

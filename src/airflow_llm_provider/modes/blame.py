@@ -1,6 +1,8 @@
 """Finds the user's line in a stack, and makes a row's error from an exception of the user's code."""
 
 import os
+import socket
+import sys
 import traceback
 
 from airflow_llm_provider.errors import RowFailed
@@ -17,6 +19,17 @@ def users_line(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
     return next(reversed(own or outside), None)
 
 
+def at_line(frames: traceback.StackSummary) -> str:
+    """Return a clause that names the user's line, or nothing if there is none."""
+    line = users_line(frames)
+    return f", at line {line.lineno} of {line.filename} (`{line.line}`)" if line else ""
+
+
+def line_of_thread(thread: int | None) -> str:
+    frame = sys._current_frames().get(thread or 0)
+    return at_line(traceback.extract_stack(frame)) if frame else ""
+
+
 def explain(error: BaseException, kind: ErrorKind) -> RowError:
     """Make a row's error from an exception. A call's failure keeps its kind, so that a transient one is tried again."""
     while isinstance(error, BaseExceptionGroup):
@@ -29,6 +42,15 @@ def explain(error: BaseException, kind: ErrorKind) -> RowError:
     message = f"{name}{where}: {said[:1500]}" + (f"\n    {frame.line}" if frame and frame.line else "")
     if isinstance(error, RowFailed):
         kind = error.error.kind
-    elif isinstance(error, ConnectionError | TimeoutError):
+    elif _is_outage(error):
         kind = "unavailable"
     return RowError(kind, message.encode(errors="replace").decode())
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Say whether a lost connection or a time-out lies behind an error. HTTP libraries wrap those in their own."""
+    for _ in range(10):
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False

@@ -8,6 +8,7 @@ import pyarrow as pa
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.base import Column, Sampling
 from airflow_llm_provider.modes.completion import Completion
+from airflow_llm_provider.modes.prompts.conversations import sendable
 from airflow_llm_provider.modes.prompts.images import with_images
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.sources.schemas import without_nulls
@@ -27,11 +28,6 @@ class Chat(Completion):
     }
 
     @property
-    def backlog(self) -> int:
-        """A row that has begun holds its images, so few such rows may wait."""
-        return 8 if self.job.image_columns else super().backlog
-
-    @property
     def asks_first(self) -> bool:
         """An image's content is part of the request, and is read only when its row is sent."""
         return not self.job.image_columns
@@ -44,7 +40,7 @@ class Chat(Completion):
         if columns := self.prompts.image_columns:
             messages = with_images([row[column] for column in columns], messages)
         if system := self.prompts.system:
-            messages = _with_system(system.render(row), messages)
+            messages = _with_system(sendable(system.render(row)), messages)
         return (Request("chat", messages, sampling),)
 
 
@@ -53,7 +49,10 @@ def as_messages(value: object) -> list[Message]:
         raise RowFailed("invalid_input", f"A prompt is text or a list of messages, and this is {value!r:.100}.")
     if not all(isinstance(message, Mapping) and message.get("role") for message in value):
         raise RowFailed("invalid_input", "Each message needs a role and a content.")
-    messages: list[Message] = msgspec.to_builtins(without_nulls(value))
+    try:
+        messages: list[Message] = msgspec.to_builtins(without_nulls(value))
+    except (TypeError, RecursionError) as error:
+        raise RowFailed("invalid_input", f"The messages can't be written as JSON: {error}") from None
     if not any(message.get("content") for message in messages):
         raise RowFailed("invalid_input", "The messages are empty.")
     return messages

@@ -1,9 +1,11 @@
 """Fetches the files that rows name. The task does that itself, so that a row can't make the engine read anything."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from airflow_llm_provider.dispatch.retry import Failures
 from airflow_llm_provider.errors import InvalidJob, NotFound, RowFailed, StorageError
 from airflow_llm_provider.modes.options import ModeOptions
+from airflow_llm_provider.modes.prompts.conversations import size_of
 from airflow_llm_provider.modes.prompts.images import MAX_FILE_BYTES, addresses, data_url, with_contents
 from airflow_llm_provider.modes.web import is_web_address, read_from_web, shown
 from airflow_llm_provider.storage import Storage, normalise
@@ -19,7 +22,9 @@ from airflow_llm_provider.types import Request
 
 T = TypeVar("T")
 
-_STAMPS_AT_ONCE = 32
+_AT_ONCE = 32
+# No further file is fetched while requests that wait for their answers hold more than this.
+_MOST_BYTES_HELD = 256 << 20
 
 
 class NamedFiles:
@@ -28,6 +33,39 @@ class NamedFiles:
     def __init__(self, job: ModeOptions, storage: Storage) -> None:
         self._storage, self._allowed, self._attempts = storage, job.allowed_addresses, job.max_attempts
         self._source_is_local = bool(job.source_urls) and all(url.startswith("/") for url in job.source_urls)
+        self._fetching = self._held = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    @contextlib.asynccontextmanager
+    async def holding(self, request: Request) -> AsyncIterator[Request]:
+        """Do as ``put_into`` does, once there is room in memory. The files count until the block ends."""
+        try:
+            while not self._has_room():
+                self._waiting.append(turn := asyncio.Future[None]())
+                await turn
+            self._fetching += 1
+            self._pass_turn_on()
+            try:
+                request = await self.put_into(request)
+            finally:
+                self._fetching -= 1
+            self._held += (size := size_of(request.prompt))
+            self._pass_turn_on()
+            try:
+                yield request
+            finally:
+                self._held -= size
+        finally:
+            self._pass_turn_on()
+
+    def _has_room(self) -> bool:
+        return self._fetching < _AT_ONCE and self._held < _MOST_BYTES_HELD
+
+    def _pass_turn_on(self) -> None:
+        while self._waiting and self._has_room():
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                return
 
     async def put_into(self, request: Request) -> Request:
         """Return the request with the content of each file that it names, or raise ``RowFailed``."""
@@ -54,7 +92,7 @@ class NamedFiles:
                     stamps[address] = "unreachable" if failure.error.transient else "missing"
 
         async def take_all() -> None:
-            await asyncio.gather(*(take_stamps() for _ in range(_STAMPS_AT_ONCE)))
+            await asyncio.gather(*(take_stamps() for _ in range(_AT_ONCE)))
 
         asyncio.run(take_all())
         return [stamps[address] for address in named]

@@ -1,11 +1,13 @@
 """Makes the validator of a user's JSON Schema. It checks formats too, and never fetches anything."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
 import jsonschema_rs
+import pydantic
 
 from airflow_llm_provider.errors import InvalidJob
 
@@ -14,6 +16,29 @@ _HOLD_VALUES = {"const", "default", "enum", "examples"}
 _HOLD_NAMES = {"$defs", "definitions", "dependentSchemas", "properties"}
 _PATTERN_PIECE = re.compile(r"\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*\]|\{\d*,?\d*\}|[{}]", re.DOTALL)
 _RESPELT = {r"\Z": "$", "[^]": r"[\s\S]", "{": r"\{", "}": r"\}", "{}": r"\{\}"}
+
+
+def as_json_schema(schema: Any) -> dict[str, Any]:
+    """Return what an engine is told of a pydantic model or a JSON Schema."""
+    if isinstance(schema, type):
+        if not issubclass(schema, pydantic.BaseModel):
+            raise InvalidJob(f"A schema is a pydantic model or a JSON Schema, and {schema.__name__} is neither.")
+        try:
+            schema = schema.model_json_schema()
+        except pydantic.PydanticUserError as error:
+            raise InvalidJob(f"{schema.__name__} has no JSON Schema: {error.message}") from None
+    return dict(within_64_bits(schema))
+
+
+def within_64_bits(value: Any) -> Any:
+    """Copy a value. A bound such as ``10**20`` becomes a float, since no request can hold such an integer."""
+    if isinstance(value, Mapping):
+        return {name: within_64_bits(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(within_64_bits, value))
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return float(max(-sys.float_info.max, min(value, sys.float_info.max)))
+    return value
 
 
 def make_validator(schema: Mapping[str, Any]) -> jsonschema_rs.Validator:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Column, Mode, Prepared, Sampling
+from airflow_llm_provider.modes.prompts.conversations import sendable
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.modes.prompts.token_ids import holds_token_ids, token_ids
 from airflow_llm_provider.sources.columns import find_column
@@ -35,14 +36,14 @@ class Loglikelihood(Mode):
         """Make one request for each choice, which follows a space unless it or the prompt has one there."""
         column = self.prompts.choices_column or ""
         if not isinstance(prompt, str):
-            return self._token_requests(prompt, row[column], sampling)
+            return self._token_requests(prompt, sendable(row[column]), sampling)
         (request,) = super().requests(row, prompt, sampling)
         choices = [row[column]] if isinstance(row[column], str) else row[column]
         if isinstance(choices, list):
             choices = [str(choice) if isinstance(choice, int | float) else choice for choice in choices]
         if not (isinstance(choices, list) and choices and all(isinstance(text, str) and text for text in choices)):
             raise RowFailed("invalid_input", f"{column} must be a list of texts, none of them empty.")
-        spaced = str(prompt)[-1].isspace()
+        choices, spaced = sendable(choices), str(prompt)[-1].isspace()
         return tuple(
             replace(request, continuation=choice if spaced or choice[0].isspace() else f" {choice}", label=choice)
             for choice in choices
@@ -69,4 +70,5 @@ class Loglikelihood(Mode):
             prompt_tokens=answers[0].prompt_tokens,
             completion_tokens=sum(answer.completion_tokens or 0 for answer in answers),
             input_truncated=any(answer.input_truncated for answer in answers),
+            model=answers[0].model,
         )

@@ -9,10 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, PrivateAttr
+from pydantic import BeforeValidator, Field, InstanceOf, PrivateAttr
 
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.modes.json_schema import as_json_schema
 from airflow_llm_provider.modes.reads import reads_since
 from airflow_llm_provider.options import Options, check_keys
 from airflow_llm_provider.types import Answer
@@ -36,7 +37,7 @@ class Mark(enum.Enum):
 
 
 def _json_schema(value: object) -> object:
-    return value.model_json_schema() if isinstance(value, type) and issubclass(value, BaseModel) else value
+    return as_json_schema(value) if isinstance(value, type | Mapping) else value
 
 
 def _steps(value: object) -> object:

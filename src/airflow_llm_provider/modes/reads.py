@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-_INSTALLED = tuple(
+INSTALLED = tuple(
     folder + os.sep for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages())
 )
 _OPENS = {"open", "os.listdir", "os.scandir"}
@@ -65,7 +65,7 @@ _record = _Record()
 
 def is_installed(path: str) -> bool:
     """Say whether a file is part of Python, or of an installed package."""
-    return path.startswith(_INSTALLED)
+    return path.startswith(INSTALLED)
 
 
 @contextlib.contextmanager

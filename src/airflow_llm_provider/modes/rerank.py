@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.base import Column, Mode, Sampling
+from airflow_llm_provider.modes.prompts.conversations import sendable
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.types import Request
 
@@ -29,4 +30,4 @@ class Rerank(Mode):
         assert template
         if template.is_blank(row) or not (query := template.render(row)).strip():
             raise RowFailed("invalid_input", "The query is empty.")
-        return (Request.rerank(query, prompt, sampling),)
+        return (Request.rerank(sendable(query), prompt, sampling),)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -26,25 +27,42 @@ _FENCE = re.compile(r"(`{3,}+|~{3,}+) ?(?:json\w*|javascript|js)?", re.IGNORECAS
 StoredType = str | list["StoredType"] | dict[str, "StoredType"] | None
 
 
+class ColumnType:
+    """How the values of a JSON Schema are stored."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._type = _stored_type(schema, schema, frozenset())
+        self.arrow_type = _arrow_type(self._type)
+
+    def stored(self, value: Any) -> Any:
+        return _stored(value, self._type, False)
+
+    def fitted(self, value: Any, *, whole: bool = False) -> Any:
+        """Do as ``stored`` does, for a value that may not fit.
+
+        :param whole: Whether a key that the schema doesn't name is an error.
+        """
+        pa.scalar(stored := _stored(value, self._type, whole), self.arrow_type)
+        return stored
+
+
 class Structure:
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._validator = make_validator(schema)
-        self._type = _stored_type(schema, schema, frozenset())
-        self.arrow_type = _arrow_type(self._type)
+        self.column = ColumnType(schema)
 
     def check(self, answer: Answer) -> Answer:
         """Return the answer, with an error beside its text if that isn't what the schema asks for."""
         try:
             text = json_text(answer.text or "")
             self._validator.validate(msgspec.json.decode(text))
-            pa.scalar(_stored(_DECODER.decode(text), self._type), self.arrow_type)
+            self.column.fitted(_DECODER.decode(text))
         except jsonschema_rs.ValidationError as error:
             problem = f"The answer breaks the schema {describe_error(error)}"
         except OverflowError:
             problem = "The answer holds an integer that 64 bits can't store. Ask for it as a string."
         except (msgspec.DecodeError, pa.ArrowException, RecursionError, ValueError) as error:
-            cut = " It was cut off: raise max_tokens." if answer.finish_reason == "length" else ""
-            problem = f"The answer can't be read as the schema's JSON ({error}).{cut}"
+            problem = unreadable(answer, error)
         else:
             return answer
         return msgspec.structs.replace(answer, error=RowError("invalid_output", problem))
@@ -52,7 +70,12 @@ class Structure:
     def value(self, answer: Answer) -> Any:
         if answer.error or answer.text is None:
             return None
-        return _stored(_DECODER.decode(json_text(answer.text)), self._type)
+        return self.column.stored(_DECODER.decode(json_text(answer.text)))
+
+
+def unreadable(answer: Answer, reason: object) -> str:
+    cut = " It was cut off: raise max_tokens." if answer.finish_reason == "length" else ""
+    return f"The answer can't be read as the schema's JSON ({reason}).{cut}"
 
 
 def json_text(text: str) -> str:
@@ -79,7 +102,7 @@ def _unfenced(text: str) -> str:
 def _is_json(text: str) -> bool:
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return False
     return True
 
@@ -122,7 +145,8 @@ def _stored_type(schema: Any, root: Any, within: frozenset[str]) -> StoredType:
     values = schema.get("enum") or ([schema["const"]] if "const" in schema else [])
     named = schema.get("type") or [_TYPE_NAMES.get(type(value), "") for value in values]
     kinds = ({named} if isinstance(named, str) else set(named)) - {"null"}
-    if kinds == {"object"} and schema.get("properties"):
+    has_more = schema.get("additionalProperties", False) is not False or schema.get("patternProperties")
+    if kinds == {"object"} and schema.get("properties") and not has_more:
         return {name: _stored_type(inner, root, within) for name, inner in schema["properties"].items()}
     if kinds == {"array"} and "prefixItems" not in schema:
         return [_stored_type(schema.get("items"), root, within)]
@@ -141,15 +165,25 @@ def _arrow_type(kind: StoredType) -> pa.DataType:
     return pa.list_(_arrow_type(kind[0])) if isinstance(kind, list) else _SCALARS.get(kind or "", pa.string())
 
 
-def _stored(value: Any, kind: StoredType) -> Any:
+def _stored(value: Any, kind: StoredType, whole: bool) -> Any:
     if value is None:
         return None
-    if isinstance(kind, dict):
-        return {name: _stored(value.get(name), inner) for name, inner in kind.items()}
-    if isinstance(kind, list):
-        return [_stored(item, kind[0]) for item in value]
     if kind is None:
         return json.dumps(value, ensure_ascii=False)
+    if isinstance(kind, dict) and isinstance(value, dict):
+        if whole and (others := value.keys() - kind.keys()):
+            raise ValueError(f"its schema lacks {min(others)!r}")
+        return {name: _stored(value.get(name), inner, whole) for name, inner in kind.items()}
+    if isinstance(kind, list) and isinstance(value, list):
+        return [_stored(item, kind[0], whole) for item in value]
     if kind == _DECIMAL:
         return value.text if isinstance(value, _Number) else str(value)
-    return int(value) if kind == "integer" else float(value) if kind == "number" else value
+    if kind == "number" and isinstance(value, int | float):
+        return float(value)
+    if kind == "integer" and isinstance(value, int | float):
+        # A float may have lost digits of 9007199254740993.0, which is an integer to a schema.
+        if (exact := Decimal(value.text if isinstance(value, _Number) else value)) == int(exact):
+            return int(exact)
+    elif _TYPE_NAMES.get(type(value)) == kind:
+        return value
+    raise ValueError(f"{value!r:.100} is not of the type that its schema names")

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.modes.asker import OF_ONE_ROW, Asker, Check, WouldAsk
+from airflow_llm_provider.modes.expected import as_replied
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Endpoint, Request
 from airflow_llm_provider.working.reuse import Reuse
@@ -40,12 +41,18 @@ class RowAsker(Asker):
         request, key = self._numbered(request)
         if reply := await self._recall(request, key):
             self._count(request, reply, paid=False)
-            return check(reply) if check and not reply.error else reply
-        return self._save(request, key, await self._send(request), check)
+            return await check(reply) if check and not reply.error else reply
+        self._save(request, key, reply := await self._send(request))
+        checked = await check(reply) if check and not reply.error else reply
+        if not checked.error:
+            self._reuse.add_to_cache(request, key, reply, self.engine)
+        return checked
 
     async def once(self, request: Request, run: Callable[[], Awaitable[Answer]]) -> Answer:
         request, key = self._numbered(request)
-        return await self._recall(request, key) or self._save(request, key, await run(), None)
+        if not (reply := await self._recall(request, key)):
+            self._save(request, key, reply := await run())
+        return reply
 
     async def context_length(self) -> int | None:
         """Return the engine's own, which is saved for a replay."""
@@ -60,12 +67,14 @@ class RowAsker(Asker):
             return await self.follow_up(request)
         return Answer(prompt_tokens=await off_loop(_count_tokens, self._reuse.tokenizer, str(request.prompt)))
 
-    def keep(self, request: Request, reply: Answer, check: Check, *, paid: bool) -> None:
+    def keep(self, request: Request, reply: Answer, *, paid: bool) -> None:
         request, key = self._numbered(request)
-        if paid and self._group:
-            self._save(request, key, reply, check)
-        else:
-            self._count(request, reply, paid=False)
+        if not (paid and self._group):
+            self._count(request, as_replied(reply), paid=False)
+            return
+        self._save(request, key, as_replied(reply))
+        if not reply.error:
+            self._reuse.add_to_cache(request, key, as_replied(reply), self.engine)
 
     async def _replay_first(self, request: Request) -> Answer:
         reply = await self._recall(request, self._reuse.key([request], self.sample))
@@ -100,16 +109,10 @@ class RowAsker(Asker):
             request = replace(request, sampling={**request.sampling, "seed": request.sampling["seed"] + step})
         return request, self._reuse.key([request], self.sample + step)
 
-    def _save(self, request: Request, key: bytes, reply: Answer, check: Check | None) -> Answer:
-        if reply.error:
-            self._reuse.add_call(*self._of_failure(request, key, transient=reply.error.transient), self.row_id, reply)
-            return reply
+    def _save(self, request: Request, key: bytes, reply: Answer) -> None:
         self._count(request, reply, paid=True)
-        self._reuse.add_call(request, key, self.row_id, reply)
-        checked = check(reply) if check else reply
-        if not checked.error and request.mode != "once":
-            self._reuse.add_to_cache(request, key, reply, self.engine)
-        return checked
+        place = self._of_failure(request, key, transient=reply.error.transient) if reply.error else (request, key)
+        self._reuse.add_call(*place, self.row_id, reply)
 
     def _count(self, request: Request, reply: Answer, *, paid: bool) -> None:
         if request.mode in ("count_tokens", "once") or reply.error:

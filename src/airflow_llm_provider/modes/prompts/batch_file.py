@@ -7,11 +7,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.options import ModeOptions
+from airflow_llm_provider.modes.prompts.conversations import as_mapping
 from airflow_llm_provider.modes.sampling import SamplingOptions
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
 
@@ -34,15 +34,14 @@ def read_request(job: ModeOptions, row: Mapping[str, Any]) -> tuple[Any, dict[st
     if mode != job.mode:
         advice = f'Set mode="{mode}".' if mode else f"The routes are: {', '.join(_ROUTES.values())}."
         raise RowFailed("invalid_input", f"The row's url is {row['url']}, and the job's mode {job.mode}. {advice}")
-    body = row["body"]
-    body = msgspec.json.decode(body, type=dict) if isinstance(body, str) else dict(body or {})
+    body = as_mapping(row["body"] or {}, "body")
     prompt, model = body.pop(_PROMPTS[mode], None) or "", body.pop("model", None)
     if mode != "chat" and isinstance(prompt, list) and len(prompt) == 1:
         (prompt,) = prompt
     sampling = {name: value for name, value in body.items() if name in _KNOWN}
     if unknown := {name: value for name, value in body.items() if name not in _KNOWN | _DELIVERY}:
         sampling["extra_body"] = unknown
-    if model in getattr(job.engine, "adapters", ()):
+    if isinstance(model, str) and model in getattr(job.engine, "adapters", ()):
         sampling["adapter"] = model
     elif model and model != job.engine.model:
         _warn_once(str(model), str(job.engine.model))

@@ -45,6 +45,32 @@ def as_message(turn: Any) -> Any:
     return {**turn, "content": str(turn["content"])} if type(turn.get("content")) in (int, float) else turn
 
 
+def from_json(text: str, kind: type, column: str) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise RowFailed("invalid_input", f"{column} doesn't hold the JSON that it should: {error}") from None
+
+
+def as_mapping(value: Any, column: str) -> dict[str, Any]:
+    """Read a struct, JSON text, or an Arrow map, which comes as its pairs."""
+    try:
+        return dict(from_json(value, dict, column) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        raise RowFailed("invalid_input", f"{column} must be a mapping, and is {value!r:.100}.") from None
+
+
+def size_of(prompt: Any) -> int:
+    """Return about how many bytes a prompt takes."""
+    if isinstance(prompt, str):
+        return len(prompt)
+    return (
+        sum(map(size_of, prompt.values() if isinstance(prompt, dict) else prompt))
+        if isinstance(prompt, list | dict)
+        else 8
+    )
+
+
 def sendable(value: Any) -> Any:
     """Return a prompt or a row's sampling in plain types, or fail the row if no request could hold it."""
     if type(value) is str and value.isascii():
@@ -74,5 +100,5 @@ def _plain(value: Any) -> Any:
         return _plain(value.tolist())
     try:
         return msgspec.to_builtins(value)
-    except TypeError:
+    except (TypeError, ValueError):
         raise RowFailed("invalid_input", f"A request can't hold a {type(value).__name__}. Make it text.") from None

@@ -41,6 +41,8 @@ def with_images(values: list[Any], messages: list[Message]) -> list[Message]:
         raise RowFailed("invalid_input", "The row has no image.")
     content = last.get("content") or []
     text = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(text, list):
+        raise RowFailed("invalid_input", f"A message's content is text or a list, and this is {text!r:.100}.")
     return [*earlier, {**last, "content": [*images, *text]}]
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
-import re
-from contextlib import suppress
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
+from airflow_llm_provider.modes.json_schema import within_64_bits
 from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.batch_file import is_batch_file, read_request
-from airflow_llm_provider.modes.prompts.conversations import as_conversation, as_message, sendable
+from airflow_llm_provider.modes.prompts.conversations import (
+    as_conversation,
+    as_mapping,
+    as_message,
+    from_json,
+    sendable,
+)
 from airflow_llm_provider.modes.prompts.template import Template, mentioned
+from airflow_llm_provider.modes.watchdog import Watch
 from airflow_llm_provider.sources.as_written import AS_WRITTEN, for_function, typed_columns, unpack
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
 from airflow_llm_provider.sources.columns import find_column, folded, only_columns, require_column
@@ -23,7 +27,6 @@ from airflow_llm_provider.sources.schemas import without_nulls
 Row = dict[str, Any]
 
 _UNREADABLE = "\0unreadable"
-_LOOK_UP = re.compile(r"""(?:\w\[|\.get\()\s*(["'])([^"'\n]+)\1""")
 
 
 def columns_read(job: ModeOptions) -> set[str] | None:
@@ -32,12 +35,8 @@ def columns_read(job: ModeOptions) -> set[str] | None:
 
 
 def columns_named(job: ModeOptions) -> set[str]:
-    """Return the columns that the job names. A function names one as ``row["text"]`` or ``row.get("text")``."""
-    names = {*_in_arguments(job), *(getattr(job, "keep_columns", None) or ())}
-    if function := job.function:
-        with suppress(OSError, TypeError):
-            names |= {name for _, name in _LOOK_UP.findall(inspect.getsource(getattr(function, "func", function)))}
-    return names - job.prompt_vars.keys()
+    """Return the columns that the job's arguments name. A function names none."""
+    return {*_in_arguments(job), *(getattr(job, "keep_columns", None) or ())} - job.prompt_vars.keys()
 
 
 def _in_arguments(job: ModeOptions) -> set[str]:
@@ -81,35 +80,38 @@ class PromptReader:
                 return [{_UNREADABLE: f"The row holds a value that Python can't: {error}"}]
             return self.rows(table[: len(table) // 2]) + self.rows(table[len(table) // 2 :])
 
-    def read(self, row: Row) -> tuple[object, dict[str, Any]]:
+    def read(self, row: Row, row_id: str | None) -> tuple[object, dict[str, Any]]:
         """Return the row's prompt, which is None for a row to skip, and the row's own sampling."""
         _check_readable(row)
-        prompt, sampling = read_request(self._job, row) if self._from_batch_file else (self._prompt(row), {})
+        prompt, sampling = read_request(self._job, row) if self._from_batch_file else (self._prompt(row, row_id), {})
         if prompt is not None and self._sampling_column and (own := row[self._sampling_column]):
-            sampling |= msgspec.json.decode(own, type=dict) if isinstance(own, str) else without_nulls(dict(own))
+            sampling |= as_mapping(own if isinstance(own, str) else without_nulls(own), self._sampling_column)
         prompt = sendable(prompt)
         if isinstance(prompt, list | tuple):
             prompt = list(map(as_message, prompt))
         if isinstance(prompt, str) and (not prompt or prompt.isspace()) and not self.image_columns:
             raise RowFailed("invalid_input", "The prompt is empty.")
-        return prompt, sampling and sendable(sampling)
+        return prompt, sampling and sendable(within_64_bits(sampling))
 
     def for_function(self, row: Row) -> Row:
         """Return the row as a user's function is given it."""
         _check_readable(row)
         return for_function(row, self._schema)
 
-    def _prompt(self, row: Row) -> object:
+    def _prompt(self, row: Row, row_id: str | None) -> object:
         if callable(function := self._job.prompt):
-            try:
-                return function(for_function(row, self._schema))
-            except Exception as error:
-                raise RowFailed("invalid_input", f"The prompt function raised {error!r}") from error
+            own = for_function(row, self._schema)
+            with Watch("The prompt function", self._job.stall_timeout, row_id):
+                try:
+                    return function(own)
+                except (Exception, SystemExit) as error:
+                    said = f"The prompt function raised {error!r}".encode(errors="replace").decode()
+                    raise RowFailed("invalid_input", said) from error
         if column := self._prompt_column:
             if (value := row[column]) is None:
                 raise RowFailed("invalid_input", f"{column} is null.")
             if folded(column) == "messages" and isinstance(value, str):
-                return msgspec.json.decode(value, type=list)
+                return from_json(value, list, column)
             return str(value) if isinstance(value, int | float) and value == value else value
         assert self._template
         chat = self._job.mode == "chat"

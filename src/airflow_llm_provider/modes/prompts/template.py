@@ -41,7 +41,10 @@ class _Slot:
         if missing:
             name = ".".join((self.column, *self.fields))
             raise RowFailed("invalid_input", f"{name} is null. To allow that, write ${{{name}:-some default}}.")
-        return value if type(value) is str else as_text(value)
+        try:
+            return value if type(value) is str else as_text(value)
+        except (UnicodeDecodeError, RecursionError):
+            raise RowFailed("invalid_input", f"{self.column} holds a value that can't be written as text.") from None
 
 
 class Template:

@@ -9,12 +9,11 @@ import pyarrow as pa
 
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.asker import Asker
-from airflow_llm_provider.modes.base import Column, Mode, Prepared, Sampling
-from airflow_llm_provider.modes.expected import Expected
+from airflow_llm_provider.modes.base import Column, Mode, Prepared, Sampling, typed_column
+from airflow_llm_provider.modes.expected import expected
 from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.modes.steps.calls import Calls
-from airflow_llm_provider.modes.steps.row import RunningRow
 from airflow_llm_provider.modes.steps.running import RunningRows
 from airflow_llm_provider.types import Answer, Request
 
@@ -43,12 +42,12 @@ class Steps(Mode):
             raise InvalidJob(f"{given[0]} would be ignored, since the steps function makes each call itself.{hint}")
         self.job, self.schema, self.files, self.sampling = job, of_calls.schema, of_calls.files, of_calls.sampling
         self._of_calls = of_calls
-        self._calls = Calls(of_calls)
-        self._output = None if job.output_schema is None else Expected(job.schema_as_given("output_schema"))
+        given_output = job.schema_as_given("output_schema")
+        self._output = None if given_output is None else expected(given_output, job, stored=True)
 
     @functools.cached_property
     def _running(self) -> RunningRows:
-        return RunningRows(self.job)
+        return RunningRows(self.job, Calls(self._of_calls, self._output))
 
     @property
     def asks_first(self) -> bool:
@@ -62,9 +61,7 @@ class Steps(Mode):
         self._of_calls.check_columns()
 
     def own_columns(self) -> dict[str, Column]:
-        columns = {}
-        if output := self._output and self._output.structure:
-            columns["output"] = Column(output.arrow_type, build=lambda answers: list(map(output.value, answers)))
+        columns = {"output": typed_column(self._output)} if self._output else {}
         return columns | {"calls": Column(pa.int32())}
 
     def request_sampling(self, of_row: Sampling | None = None) -> dict[str, Any]:
@@ -84,4 +81,4 @@ class Steps(Mode):
             return [Answer(error=failure.error)] * self.job.samples
 
     async def answer(self, prepared: Prepared, engine: Asker) -> Answer:
-        return await self._running.run(RunningRow(self.job, prepared.row or {}, engine, self._calls, self._output))
+        return await self._running.run(prepared.row or {}, engine)

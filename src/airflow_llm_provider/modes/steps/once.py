@@ -53,7 +53,9 @@ async def run_once(call: functools.partial[Any], max_attempts: int) -> Answer:
             with noting_reads(False):
                 value = call() if inspect.iscoroutinefunction(call) else await asyncio.to_thread(call)
                 value = await value if inspect.isawaitable(value) else value
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # The row has ended.
+                raise
             failed = explain(error, "unavailable")
             if (delay := failures.retry_delay(RowFailed(failed.kind, ""), max_attempts)) is None:
                 return Answer(error=failed)

@@ -9,18 +9,20 @@ import asyncio
 import contextlib
 import contextvars
 import os
-import sys
+import selectors
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ClassVar
 
-from airflow_llm_provider.modes.blame import users_line
+from airflow_llm_provider.modes.blame import at_line, line_of_thread
 from airflow_llm_provider.modes.reads import noting_reads
 from airflow_llm_provider.modes.steps.row import RunningRow
 from airflow_llm_provider.threads import THREAD_NAME, in_thread
 
+_SECONDS_BETWEEN_POLLS = 0.005
 _row = contextvars.ContextVar[RunningRow | None]("row", default=None)
 
 
@@ -33,19 +35,30 @@ class _DaemonThreads(ThreadPoolExecutor):
             return in_thread(context.run, function, *args, **kwargs)
 
 
-class StepsThread:
-    """Its public methods are called from other threads."""
+class _Selector(selectors.DefaultSelector):
+    """Polls seldom while the loop has work. Each poll lets go of the GIL, which takes milliseconds to get back."""
 
+    _polled_at = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.monotonic() - self._polled_at < _SECONDS_BETWEEN_POLLS:
+            return []
+        ready = super().select(timeout)
+        self._polled_at = time.monotonic()
+        return ready
+
+
+class StepsThread:
     _of_process: ClassVar[dict[int, StepsThread]] = {}
 
     def __init__(self) -> None:
         # Unlike uvloop's, this loop opens sockets and starts processes through Python, where that is seen.
-        self.loop = asyncio.SelectorEventLoop()
+        self.loop = asyncio.SelectorEventLoop(_Selector())
         self.loop.set_task_factory(self._make_task)
         self.loop.set_default_executor(_DaemonThreads())
         #: Each task on the thread, with the row whose function began it.
         self._row_of: dict[asyncio.Task[Any], RunningRow] = {}
-        self._tasks_of: dict[RunningRow, set[asyncio.Task[Any]]] = {}
+        self._tasks_of: dict[RunningRow, dict[asyncio.Task[Any], None]] = {}
         self._thread = threading.Thread(target=self._run_loop, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -58,20 +71,24 @@ class StepsThread:
         if self._of_process.get(os.getpid()) is self:
             del self._of_process[os.getpid()]
 
-    def start(self, row: RunningRow) -> None:
-        self.loop.call_soon_threadsafe(self._start, row)
-
     def cancel(self, row: RunningRow) -> None:
         if not row.has_returned or row in self._tasks_of:
             self.loop.call_soon_threadsafe(self._cancel, row)
 
     def where(self) -> str:
         """Say what the thread is doing."""
-        task, frame = asyncio.current_task(self.loop), sys._current_frames().get(self._thread.ident or 0)
+        task = asyncio.current_task(self.loop)
         row = self._row_of.get(task) if task else None
-        line = users_line(traceback.extract_stack(frame)) if frame else None
-        place = f", at line {line.lineno} of {line.filename} (`{line.line}`)" if line else ""
-        return f"on {f'the row {row.id}' if row else 'a row that has ended'}{place}"
+        return f"on {f'the row {row.id}' if row else 'a row that has ended'}{line_of_thread(self._thread.ident)}"
+
+    def line_awaited(self, row: RunningRow) -> str:
+        """Say where the row's function is waiting."""
+        frames = []
+        work: Any = next((task.get_coro() for task in list(self._tasks_of.get(row, ()))), None)
+        while frame := getattr(work, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            work = work.cr_await
+        return at_line(traceback.StackSummary.extract(frames))
 
     # The rest runs on the steps thread.
 
@@ -80,9 +97,11 @@ class StepsThread:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # A task that the function began has raised it.
                 self.loop.run_forever()
 
-    def _start(self, row: RunningRow) -> None:
-        _row.set(row)
-        self.loop.create_task(row.run_function())
+    def start(self, row: RunningRow) -> None:
+        if not row.result.done():
+            context = contextvars.Context()
+            context.run(_row.set, row)
+            context.run(self.loop.create_task, row.run_function())
 
     def _cancel(self, row: RunningRow) -> None:
         for task in self._tasks_of.get(row, ()):
@@ -92,12 +111,12 @@ class StepsThread:
         task = asyncio.Task(work, loop=loop, **options)
         if row := _row.get():
             self._row_of[task] = row
-            self._tasks_of.setdefault(row, set()).add(task)
+            self._tasks_of.setdefault(row, {})[task] = None
             task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         tasks = self._tasks_of[row := self._row_of.pop(task)]
-        tasks.discard(task)
+        del tasks[task]
         if not tasks:
             del self._tasks_of[row]
