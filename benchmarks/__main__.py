@@ -15,7 +15,7 @@ SIMULATED = {
     for works in (
         (simulated.busy, simulated.cache, simulated.cpu, simulated.memory, simulated.workers, large_rows.large_rows),
         (nightly.snapshot, nightly.jobs, nightly.order, nightly.big_cache, nightly.resume),
-        (steps.steps, steps.steps_memory),
+        (steps.steps, steps.steps_memory, steps.steps_on_documents),
     )
     for work in works
 }

@@ -25,3 +25,12 @@ def steps_memory(folder):
     for rows in (100_000, 1_000_000):
         found = drive(OURS, short_rows(folder / f"rows-{rows}", rows), 3 * rows, limit=7200, slots=512, **STEPS)
         yield f"peak MiB with steps, {rows:,} rows", OURS, found["mib"]
+
+
+def steps_on_documents(folder):
+    """Each row asks 50 questions at once about its document of 100 KB."""
+    job = {"steps": "many_questions:steps"}
+    for rows in (30, 300):
+        source = write(folder / f"documents-{rows}", [f"{number} {'word ' * 20_000}" for number in range(rows)])
+        found = drive(OURS, source, 50 * rows, job, STEPS["env"], slots=64, token_seconds=0.01)
+        yield f"peak MiB with 50 questions on each of {rows} documents", OURS, found["mib"]

@@ -62,13 +62,9 @@ def as_mapping(value: Any, column: str) -> dict[str, Any]:
 
 def size_of(prompt: Any) -> int:
     """Return about how many bytes a prompt takes."""
-    if isinstance(prompt, str):
-        return len(prompt)
-    return (
-        sum(map(size_of, prompt.values() if isinstance(prompt, dict) else prompt))
-        if isinstance(prompt, list | dict)
-        else 8
-    )
+    if (kind := type(prompt)) is dict:
+        return sum([len(inner) if type(inner) is str else size_of(inner) for inner in prompt.values()])
+    return sum(map(size_of, prompt)) if kind is list else len(prompt) if kind is str else 8
 
 
 def sendable(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from airflow_llm_provider.errors import RowFailed
@@ -49,29 +49,33 @@ def with_images(values: list[Any], messages: list[Message]) -> list[Message]:
 def addresses(prompt: str | list[Any]) -> list[str]:
     """List the addresses of the images, and other media, that a prompt names and doesn't hold."""
     found: list[str] = []
-    with_contents(prompt, lambda address, _: found.append(address))
+    for turn in prompt if isinstance(prompt, list) else ():
+        if _has_parts(turn):
+            _filled(turn["content"], "", "", lambda address, _: found.append(address))
     return found
 
 
-def with_contents(prompt: str | list[Any], content_of: Callable[[str, str], object]) -> str | list[Any]:
-    """Copy a prompt, with ``content_of(address, medium)`` in place of each address. A medium is a word like "image"."""
-
-    def filled(value: Any, name: str, medium: str) -> Any:
-        if isinstance(value, list | tuple):
-            return [filled(item, name, medium) for item in value]
-        if isinstance(value, Mapping):
-            if value.get("type") == _STORED:
-                value = {"type": "image_url", "image_url": {"url": value.get("url")}}
-            return {key: filled(inner, str(key), _MEDIA.get(key, medium)) for key, inner in value.items()}
-        is_address = isinstance(value, str) and name.endswith("url") and not value.startswith("data:")
-        return content_of(value, medium) if is_address else value
-
-    if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], Mapping)):
-        return prompt
+def with_contents(messages: Iterable[Any], content_of: Callable[[str, str], str]) -> list[Message]:
+    """Copy a chat, with ``content_of(address, medium)`` in place of each address. A medium is a word like "image"."""
     return [
-        turn if isinstance(turn.get("content"), str | None) else {**turn, "content": filled(turn["content"], "", "")}
-        for turn in prompt
+        {**turn, "content": _filled(turn["content"], "", "", content_of)} if _has_parts(turn) else turn
+        for turn in messages
     ]
+
+
+def _has_parts(turn: object) -> bool:
+    return isinstance(turn, dict) and not isinstance(turn.get("content") or "", str)
+
+
+def _filled(value: Any, name: str, medium: str, content_of: Callable[[str, str], object]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_filled(item, name, medium, content_of) for item in value]
+    if isinstance(value, dict):
+        if value.get("type") == _STORED:
+            value = {"type": "image_url", "image_url": {"url": value.get("url")}}
+        return {key: _filled(inner, str(key), _MEDIA.get(key, medium), content_of) for key, inner in value.items()}
+    is_address = isinstance(value, str) and name.endswith("url") and not value.startswith("data:")
+    return content_of(value, medium) if is_address else value
 
 
 def has_image_address(prompt: str | list[Any]) -> bool:
