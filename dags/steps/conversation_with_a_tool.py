@@ -12,6 +12,11 @@ PARAMETERS = {"type": "object", "properties": {"order": {"enum": list(ORDERS)}},
 TOOL = {"name": "order_status", "strict": True, "parameters": {**PARAMETERS, "additionalProperties": False}}
 
 
+def order_status(order):
+    """Stand in for the shop's database."""
+    return f"Order {order} is {ORDERS[order]}."
+
+
 async def reply(row, llm):
     chat = [{"role": "user", "content": row["question"]}]
     tools = [{"type": "function", "function": TOOL}]
@@ -19,11 +24,10 @@ async def reply(row, llm):
     answer = await llm(chat, sampling={"tools": tools, "tool_choice": must_use_it})
     if not answer.tool_calls:
         raise ValueError(f"The model made no whole call, and ended with {answer.finish_reason}.")
+    chat.append(answer)
     for call in answer.tool_calls:
-        made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        order = json.loads(call.arguments)["order"]
-        chat.append({"role": "assistant", "content": "", "tool_calls": [made]})
-        chat.append({"role": "tool", "tool_call_id": call.id, "content": f"Order {order} is {ORDERS[order]}."})
+        status = await llm.once(order_status, json.loads(call.arguments)["order"])
+        chat.append({"role": "tool", "tool_call_id": call.id, "content": status})
     return await llm(chat)
 
 

@@ -13,7 +13,7 @@ from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.job import InferenceOptions
 from airflow_llm_provider.modes.asker import WouldAsk
 from airflow_llm_provider.testing import run_steps
-from airflow_llm_provider.types import Answer, EngineInfo, RowError
+from airflow_llm_provider.types import Answer, EngineInfo, RowError, ToolCall
 from airflow_llm_provider.working.row_asker import RowAsker
 
 
@@ -142,3 +142,13 @@ def test_an_exception_in_once_is_retried_and_then_is_unavailable():
     assert (flaky["llm_response"], flaky["llm_calls"]) == ("flaky", 0)
     assert (down["llm_error"]["kind"], odd["llm_error"]["kind"]) == ("unavailable", "step_failed")
     assert "raise KeyError(name)" in down["llm_error"]["message"]
+
+
+def test_an_answer_goes_back_into_the_chat_whole():
+    async def steps(row, llm):
+        chat = [{"role": "user", "content": "Hi"}]
+        return await llm([*chat, await llm(chat)])
+
+    signed = Answer(tool_calls=[ToolCall("1", "find", "{}", {"google": {"thought_signature": "abc"}})])
+    (row,) = run_steps(steps, [{"text": ""}], [signed, "Done."])
+    assert row["prompts"][1][1]["tool_calls"][0]["extra_content"] == {"google": {"thought_signature": "abc"}}

@@ -33,6 +33,7 @@ REACHED = [
     "def USED(): pass\nUSED.tries = N",
     "USED = functools.partial(max, N)",
     "def USED(): return os.getenv('NUM' + 'BER')",
+    "def USED(): return getattr(os, 'getenv')('NUMBER')",
     "class Inner(pydantic.BaseModel):\n    a: int | None\n    b: typing.Literal['x'] = pydantic.Field('x', alias='c')\n"
     "    @pydantic.field_validator('a')\n    @classmethod\n    def small(cls, a): return min(a, N)\n"
     "class USED(pydantic.BaseModel):\n    inner: list[Inner]\n    more: list['USED']",

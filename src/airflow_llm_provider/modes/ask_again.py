@@ -38,12 +38,7 @@ async def pursue(options: AskAgain, mode: Mode, prepared: Prepared, reply: Answe
     result = tries[-1]
     if result.error and result.text is None:  # An earlier try's text was paid for, and may still be of use.
         result = replace(result, text=next((one.text for one in reversed(tries) if one.text), None))
-    return replace(
-        result,
-        prompt_tokens=sum(one.prompt_tokens or 0 for one in tries),
-        completion_tokens=sum(one.completion_tokens or 0 for one in tries),
-        key=None,
-    )
+    return replace(result.with_cost_of(*tries[:-1]), key=None)
 
 
 def _with_hint(request: Request, answer: Answer) -> str | list[Any]:

@@ -61,13 +61,15 @@ class Loglikelihood(Mode):
             *(self.ask(request, prepared.row, engine, direct=True) for request in prepared.requests)
         )
         if failed := next((answer for answer in answers if answer.error), None):
-            return failed
+            return failed.with_cost_of(*(answer for answer in answers if answer is not failed))
         scores = [score for answer in answers for score in answer.loglikelihoods or ()]
+        billed = sum((answer.call_tokens or 0) + (answer.prompt_tokens or 0) for answer in answers)
         return Answer(
             text=prepared.requests[scores.index(max(scores))].label,
             loglikelihoods=scores,
             greedy=[each for answer in answers for each in answer.greedy or ()] or None,
             prompt_tokens=answers[0].prompt_tokens,
+            call_tokens=billed - (answers[0].prompt_tokens or 0),  # Each choice is billed for the whole prompt.
             completion_tokens=sum(answer.completion_tokens or 0 for answer in answers),
             input_truncated=any(answer.input_truncated for answer in answers),
             model=answers[0].model,

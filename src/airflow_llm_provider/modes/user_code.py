@@ -25,9 +25,10 @@ from airflow_llm_provider.modes.reads import is_installed, reads_unchanged
 
 __all__ = ["code_stamp", "reads_unchanged"]
 
+_OPAQUE = {"ctypes", "dbm", "gc", "importlib", "inspect", "pkgutil", "random", "_random", "secrets", "shelve"}
 # These libraries open files and sockets only through Python, where that is seen. Any other may do so unseen.
 _SEEN_THROUGH = {
-    *(sys.stdlib_module_names - {"ctypes", "gc", "importlib", "inspect", "pkgutil", "random", "_random", "secrets"}),
+    *(sys.stdlib_module_names - _OPAQUE),
     *("airflow_llm_provider", "annotated_types", "jinja2", "markupsafe", "msgspec", "pydantic", "pydantic_core"),
     *("typing_extensions", "yaml"),
 }
@@ -93,6 +94,8 @@ class _Stamp:
         if self._names & _UNSEEN:
             return None
         self.add(sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in self._files))
+        if self._names & {"__file__", "__path__"}:  # In another folder, the code would open other files.
+            self.add(sorted(self._files))
         if self._names & _ENVIRONMENT:
             self.add(sorted(os.environ.items()))
         return self._hash.hexdigest()[:24]
@@ -171,6 +174,8 @@ class _Stamp:
         codes = list(_with_inner(function.__code__))
         names = sorted({name for code in codes for name in code.co_names} - {"__name__"})
         self._names.update(names)
+        if "getattr" in names:
+            self._names.update(text for code in codes for text in code.co_consts if isinstance(text, str))
         used = {name: scope.get(name, vars(builtins).get(name)) for name in names}
         imported = [self._imported(*each, scope.get("__package__")) for code in codes for each in _imports(code)]
         return [function.__code__, used, imported, *held]

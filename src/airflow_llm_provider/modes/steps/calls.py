@@ -39,6 +39,8 @@ class Calls:
             wanted = self._expected(schema if isinstance(schema, type) else _as_text(schema))
             described = {"name": "answer", "schema": wanted.json_schema}
             merged = {**merged, "response_format": {"type": "json_schema", "json_schema": described}}
+        if isinstance(prompt, list | tuple):
+            prompt = [turn.message if isinstance(turn, Answer) else turn for turn in prompt]
         (request,) = self._mode.requests(row, sendable(prompt), merged)
         return request, wanted
 

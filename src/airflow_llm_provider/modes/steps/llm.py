@@ -26,7 +26,7 @@ class LLM:
 
     async def __call__(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[Message | Answer],
         *,
         sampling: Mapping[str, Any] | None = None,
         response_schema: Schema | None = None,

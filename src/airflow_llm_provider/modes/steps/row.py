@@ -28,6 +28,7 @@ from airflow_llm_provider.types import Answer, ErrorKind, Request, RowError
 
 # About what a call's tasks and futures take.
 _BYTES_OF_A_CALL = 4096
+_FREE = Answer(prompt_tokens=0, completion_tokens=0)
 
 
 class RunningRow:
@@ -48,7 +49,7 @@ class RunningRow:
         self.own_seconds = 0.0
         self.has_returned = False
         self._made = Counter[str]()
-        self._answered = self._prompt_tokens = self._completion_tokens = 0
+        self._answered, self._cost = 0, _FREE
         self._model: str | None = None
 
     # On the steps thread.
@@ -144,8 +145,7 @@ class RunningRow:
 
     def end(self, result: Answer) -> None:
         if not self.result.done():
-            tokens = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
-            self.result.set_result(replace(result, calls=self._answered, model=self._model, **tokens))
+            self.result.set_result(replace(result.with_cost_of(self._cost), calls=self._answered, model=self._model))
 
     def fail(self, kind: ErrorKind, message: str) -> None:
         self.end(Answer(error=RowError(kind, message)))
@@ -181,8 +181,7 @@ class RunningRow:
         finally:
             self.in_engine -= 1
         self._answered += 1
-        self._prompt_tokens += reply.prompt_tokens or 0
-        self._completion_tokens += reply.completion_tokens or 0
+        self._cost = self._cost.with_cost_of(reply)
         self._model = reply.model or self._model
         return reply
 
