@@ -1,4 +1,4 @@
-"""`OpenAICompatible` against a real LiteLLM proxy in front of llama.cpp, against real Ollama, and through tinyproxy."""
+"""Hosted engines against a real LiteLLM proxy in front of llama.cpp, against real Ollama, and through tinyproxy."""
 
 import contextlib
 import json
@@ -77,8 +77,8 @@ def ollama(tmp_path_factory):
         yield url
 
 
-def run(bench, url, model="smol", key=KEY, **arguments):
-    engine = {"kind": "openai", "model": model, "runtime": {"kind": "remote", "conn_id": "llm"}, "startup_timeout": 120}
+def run(bench, url, model="smol", key=KEY, kind="openai", **arguments):
+    engine = {"kind": kind, "model": model, "runtime": {"kind": "remote", "conn_id": "llm"}, "startup_timeout": 120}
     return bench.run({"llm": Login(conn_id="llm", host=url, password=key)}, engine=engine, **arguments)
 
 
@@ -116,6 +116,25 @@ def test_ollama_follows_a_schema_and_names_what_it_cant_serve(bench, ollama, cap
         run(bench, ollama, "typo", overwrite=True)
     run(bench, ollama, mode="embedding", overwrite=True)
     assert len(bench.rows[0]["llm_embedding"]) == 576
+
+
+def test_ollama_cuts_no_prompt_in_any_mode(bench, ollama):
+    long = "word " * 2000
+    turns = [("user", long), ("assistant", "Yes"), ("user", "Name a cat")]
+    bench.write(["Name a cat", long, json.dumps([{"role": role, "content": text} for role, text in turns])])
+    for mode, sampling in {"chat": SHORT | {"top_logprobs": 2}, "completion": SHORT, "embedding": {}}.items():
+        run(bench, ollama, mode=mode, sampling=sampling, max_error_rate=0.9, overwrite=True)
+        assert bench.errors == {1: "too_long", 2: "too_long"}, mode
+        assert bench.rows[0]["llm_prompt_tokens"]
+        assert mode != "chat" or len(bench.rows[0]["llm_logprobs"][0]["top"]) == 2
+
+
+def test_litellm_answers_on_anthropics_route(bench, litellm):
+    bench.write(["Name a cat", "word " * 2000])
+    run(bench, litellm[0], kind="anthropic", system="Be brief.", sampling=SHORT, max_error_rate=0.5)
+    assert bench.errors == {1: "too_long"}
+    assert bench.rows[0]["llm_response"]
+    assert bench.rows[0]["llm_prompt_tokens"] > bench.rows[0]["llm_completion_tokens"] > 0
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import psutil
 from airflow_llm_provider.engines import (
     MII,
     TGI,
+    Anthropic,
     AzureML,
     Engine,
     FastDeploy,
@@ -137,10 +138,10 @@ def _azureml(folder, stack):
     return Case(AzureML(model="label", runtime=Remote(url=server.url), startup_timeout=300), start=server.start)
 
 
-def _openai(folder, stack):
+def _openai(folder, stack, kind=OpenAICompatible):
     where = ["--host", "127.0.0.1", "--port", "{port}", "--ctx-size", "2048", "--parallel", "4"]
     server = OwnServer(stack, [VENVS / "llamacpp/bin/llama-server", "--model", GGUF, *where], ONE_THREAD)
-    engine = OpenAICompatible(model="any", runtime=Remote(url=server.url), startup_timeout=300)
+    engine = kind(model="any", runtime=Remote(url=server.url), startup_timeout=300)
     return Case(engine, counts_as_we_do, "chat", server.start)
 
 
@@ -159,6 +160,7 @@ REAL = {
     "llamacpp": lambda *_: Case(llamacpp(), counts_as_we_do, "chat"),
     "azureml": _azureml,
     "openai": _openai,
+    "anthropic": lambda folder, stack: _openai(folder, stack, Anthropic),
 }
 
 

@@ -1,5 +1,6 @@
 """The engines. Each has one file or folder, which holds its options, its command line and its client."""
 
+from airflow_llm_provider.engines.anthropic import Anthropic
 from airflow_llm_provider.engines.azureml import AzureML
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine
 from airflow_llm_provider.engines.fastdeploy import FastDeploy
@@ -18,6 +19,7 @@ __all__ = [
     "MII",
     "TGI",
     "VLLM",
+    "Anthropic",
     "AzureML",
     "Engine",
     "FastDeploy",
@@ -31,5 +33,8 @@ __all__ = [
 
 ENGINES: dict[str, type[Engine]] = {
     engine.kind: engine
-    for engine in (VLLM, Transformers, TGI, MII, JetStream, FastDeploy, SGLang, LlamaCpp, AzureML, OpenAICompatible)
+    for engine in (
+        *(VLLM, Transformers, TGI, MII, JetStream, FastDeploy, SGLang, LlamaCpp),
+        *(AzureML, OpenAICompatible, Anthropic),
+    )
 }

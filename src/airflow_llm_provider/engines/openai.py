@@ -11,8 +11,9 @@ from urllib.parse import quote, urlsplit
 
 from airflow_llm_provider.engines.base import Engine
 from airflow_llm_provider.errors import RowFailed
+from airflow_llm_provider.protocols import ollama
 from airflow_llm_provider.protocols.openai import OPENAI_SAMPLING, OpenAIClient
-from airflow_llm_provider.types import Answer, Endpoint, Request
+from airflow_llm_provider.types import Answer, Endpoint, EngineInfo, Request
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class OpenAICompatible(Engine):
 
 
 class OpenAICompatibleClient(OpenAIClient):
-    """Learns from the server's refusals which names it has for a few options."""
+    """Learns from the server's refusals which names it has for a few options. Ollama is asked on its own routes."""
 
     # OpenAI's reasoning models take no less.
     probe_tokens = 16
@@ -52,7 +53,7 @@ class OpenAICompatibleClient(OpenAIClient):
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         super().__init__(engine, endpoint)
         self._renamed: set[str] = set()
-        self._warned = False
+        self._warned = self._lists_models = self._is_ollama = False
 
     def authorize(self, key: str) -> None:
         super().authorize(key)
@@ -69,7 +70,13 @@ class OpenAICompatibleClient(OpenAIClient):
 
     async def healthy(self) -> bool:
         """Ask for the list of models, which is free. LiteLLM answers ``/health`` by making a call to every model."""
-        return await self.http.status(f"{self.api}/models") not in (502, 503, 504)
+        status = await self.http.status(f"{self.api}/models")
+        self._lists_models = status == 200
+        return status not in (502, 503, 504)
+
+    async def info(self) -> EngineInfo:
+        self._is_ollama = self._lists_models and await self.http.get(f"{self.root}/") == ollama.GREETING
+        return EngineInfo()
 
     async def probe(self, probes: Sequence[Request] = ()) -> Answer | None:
         answer = await super().probe(probes)
@@ -85,10 +92,14 @@ class OpenAICompatibleClient(OpenAIClient):
         return answer
 
     async def send(self, request: Request) -> Answer:
+        if self._is_ollama:
+            return await ollama.complete(self, self.body(request))
         url = self.routes[request.mode]
         return await self._in_its_names(lambda body: self.complete(url, body), self.body(request), self._renamed)
 
     async def embedding(self, requests: Sequence[Request]) -> list[Answer]:
+        if self._is_ollama:
+            return await ollama.embed(self, self.body(requests[0]) | {"input": [one.prompt for one in requests]})
         return await self._in_its_names(lambda body: self.embed(body, requests), self.body(requests[0]), self._renamed)
 
     async def _in_its_names(

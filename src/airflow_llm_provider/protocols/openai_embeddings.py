@@ -4,7 +4,7 @@ import itertools
 import math
 from array import array
 from base64 import b64decode
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import msgspec
@@ -40,15 +40,16 @@ class Embeddings(msgspec.Struct):
     usage: Usage | None = None
     model: Any = None
 
-    def answers(self, lengths: Sequence[int]) -> list[Answer] | None:
-        """Return an answer for each of the texts that have these lengths, or None unless each has one vector."""
-        items, texts = self.data or [], len(lengths)
+    def answers(self, inputs: Sequence[Sized]) -> list[Answer]:
+        """Return an answer for each text, or raise ``RowFailed`` unless there is exactly one vector for each."""
+        items, texts, tokens = self.data or [], len(inputs), self.usage.read_tokens() if self.usage else None
         vectors = {place if item.index is None else item.index: item.packed() for place, item in enumerate(items)}
         if len(items) != texts or vectors.keys() != set(range(texts)):
-            return None
-        whole, tokens = max(1, *map(len, vectors.values())), self.usage.read_tokens() if self.usage else None
+            problem = f"The reply's {len(items)} vectors don't match the {texts} texts sent."
+            raise RowFailed("invalid_output", problem, Answer(call_tokens=tokens))
+        whole = max(1, *map(len, vectors.values()))
         # Usage covers the whole call, so a row's own count is known only when it went alone.
-        alone, shares = tokens if texts == 1 else None, _shares(tokens, lengths) if tokens and texts > 1 else None
+        alone, shares = tokens if texts == 1 else None, _shares(tokens, inputs) if tokens and texts > 1 else None
         return [
             Answer(
                 embedding=vectors[n] if len(vectors[n]) == whole else None,
@@ -61,9 +62,9 @@ class Embeddings(msgspec.Struct):
         ]
 
 
-def _shares(tokens: int, lengths: Sequence[int]) -> list[int]:
-    """Divide tokens in proportion to the lengths, so that nothing is lost to rounding."""
-    ends = list(itertools.accumulate((length + 1 for length in lengths), initial=0))
+def _shares(tokens: int, inputs: Sequence[Sized]) -> list[int]:
+    """Divide tokens in proportion to the texts' lengths, so that nothing is lost to rounding."""
+    ends = list(itertools.accumulate((len(text) + 1 for text in inputs), initial=0))
     return [tokens * end // ends[-1] - tokens * start // ends[-1] for start, end in itertools.pairwise(ends)]
 
 
@@ -72,8 +73,4 @@ def read_embeddings(data: bytes, headers: Mapping[str, str], request: Mapping[st
     reply = decode(data, Embeddings)
     if reply.data is None:
         return ErrorReply.parse(200, json_or_text(data), headers, request)
-    if answers := reply.answers(list(map(len, request["input"]))):
-        return answers
-    problem = f"The reply's {len(reply.data)} vectors don't match the {len(request['input'])} texts sent."
-    billed = Answer(call_tokens=reply.usage.read_tokens()) if reply.usage else None
-    raise RowFailed("invalid_output", problem, billed)
+    return reply.answers(request["input"])

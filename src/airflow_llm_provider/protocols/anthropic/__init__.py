@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. Bodies are made, and replies are read, without a connection."""
