@@ -112,3 +112,9 @@ def test_sglang_is_given_and_asked_for_a_name_without_a_colon(bench):
     bench.run(engine=bench.fake.engine({"kind": "sglang", "model": model}))
     bench.assert_answered(prompts)
     assert bench.fake.requests[0]["body"]["model"] == model.replace(":", "_")
+
+
+def test_sglang_needs_a_parser_for_tools():
+    with pytest.raises(InvalidJob, match="--tool-call-parser"):
+        command(SGLang(model="m"), TOOLS)
+    assert command(SGLang(model="m", args=["--tool-call-parser", "qwen25"]), TOOLS)

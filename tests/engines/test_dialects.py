@@ -1,13 +1,15 @@
 """What SGLang, FastDeploy 2 and llama.cpp do differently from other servers with OpenAI's routes."""
 
+import asyncio
+
 import pytest
 from aiohttp import web
 
-from airflow_llm_provider.engines import FastDeploy, LlamaCpp, SGLang
+from airflow_llm_provider.engines import VLLM, FastDeploy, LlamaCpp, SGLang
 from airflow_llm_provider.errors import Overloaded
 from airflow_llm_provider.runtimes import Remote
 from airflow_llm_provider.types import EngineInfo, Load
-from tests.support.clients import chat, connected, listening
+from tests.support.clients import chat, completion, connected, listening
 from tests.support.fake_dialects import FakeFastDeploy2, FakeSGLang
 
 pytestmark = pytest.mark.anyio
@@ -69,3 +71,21 @@ async def test_no_idle_connection_holds_one_of_llamacpps_threads():
     async with listening(app) as url, connected(LlamaCpp(model="m"), url) as client:
         assert await client.load() == Load(running=2, waiting=1, tokens=0)
     assert kept == [False]
+
+
+async def test_vllm_on_a_cpu_never_has_the_rows_of_two_adapters_in_flight():
+    flying, together = [], []
+
+    async def reply(request):
+        flying.append(name := (await request.json())["model"])
+        together.append(list(flying))
+        await asyncio.sleep(0.05)
+        flying.remove(name)
+        return web.json_response({"choices": [{"text": name, "finish_reason": "stop"}]})
+
+    app, engine = web.Application(), VLLM(model="m", adapters={"a": "/a"})
+    app.add_routes([web.post("/v1/completions", reply)])
+    async with listening(app) as url, connected(engine, url, accelerator="cpu") as client:
+        rows = [completion("x", **own) for own in ({}, {}, {"adapter": "a"}, {"adapter": "a"}, {})]
+        await asyncio.gather(*map(client.send, rows))
+    assert together == [["m"], ["m", "m"], ["a"], ["a", "a"], ["m"]]

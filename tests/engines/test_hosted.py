@@ -232,3 +232,14 @@ def test_a_header_that_cant_be_sent_is_refused_without_its_value(bench, headers)
     with serving() as service, pytest.raises(InvalidJob, match="headers of the Connection 'llm'") as failure:
         run(bench, service, extra={"headers": headers})
     assert "s3cret" not in str(failure.value)
+
+
+def test_a_service_gets_four_stop_strings_and_the_text_is_cut_at_all_five(bench):
+    def reply(prompt, body, _):
+        said = {"choices": [{"message": {"content": "one 5 two"}, "finish_reason": "length"}]}
+        return error(400, "Invalid 'stop': array too long.") if len(body["stop"]) > 4 else said
+
+    bench.write(1)
+    with serving(reply) as service:
+        run(bench, service, sampling={"stop": list("12345")})
+    assert (bench.rows[0]["llm_response"], bench.rows[0]["llm_finish_reason"]) == ("one ", "stop")

@@ -183,4 +183,4 @@ def test_sampling_that_would_not_be_honoured_is_refused(engine, mode, sampling, 
 @pytest.mark.parametrize("engine", ENGINES.values())
 @pytest.mark.parametrize("mode", ["chat", "completion"])
 def test_every_engine_takes_the_default_job_with_stop_strings(engine, mode):
-    engine(model="m").check_sampling(mode, DEFAULTS | {"stop": ["\n"]})
+    engine(model="m").check_sampling("chat" if engine.kind == "anthropic" else mode, DEFAULTS | {"stop": ["\n"]})

@@ -119,3 +119,10 @@ async def test_a_full_router_is_overload():
 def test_the_published_schemas_catch_a_wrong_request(parameters):
     with pytest.raises(jsonschema.ValidationError):
         validate(parameters, "GenerateParameters")
+
+
+async def test_an_address_that_tgi_would_fetch_out_of_a_rows_text_is_never_sent():
+    async with tgi() as (client, _):
+        with pytest.raises(RowFailed, match="Markdown image"):
+            await client.send(chat("See ![](http://127.0.0.1:1/a.png)"))
+        assert (await client.send(chat("See http://127.0.0.1:1/a.png"))).text

@@ -46,6 +46,7 @@ TOO_LONG = "This model's maximum context length is 8192 tokens. However, you req
         (403, "<html>Blocked</html>", "suspect"),
         (400, {"detail": "Server is pinned to 'other'"}, "suspect"),
         (400, error("The model m does not exist"), "suspect"),
+        (400, error("Invalid 'tools': array too long. Expected an array with maximum length 128"), "rejected"),
         (400, error(TOO_LONG), "too_long"),
         (400, error("Provider returned error", metadata={"raw": TOO_LONG}), "too_long"),
         (500, error("Input text is too long, input_ids_len (9) + min_tokens(1) >= max_model_len(8)"), "too_long"),

@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 from airflow_llm_provider.engines.base import Engine
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.protocols import ollama
+from airflow_llm_provider.protocols.client import cut_at_stop
 from airflow_llm_provider.protocols.openai import OPENAI_SAMPLING, OpenAIClient
 from airflow_llm_provider.types import Answer, Endpoint, EngineInfo, Request
 
@@ -23,6 +24,8 @@ T = TypeVar("T")
 # Mistral the second. Without the third, vectors come as numbers.
 _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "seed": "random_seed", "encoding_format": None}
 _UNKNOWN_OPTION = re.compile(r"unsupported|n.t support|not (supp|permit|allow)|unknown|unrecogni|extra|instead", re.I)
+# OpenAI takes no more stop strings than this. The text is cut at the others afterwards.
+_MOST_STOPS = 4
 _BEGINS_AS_JSON = re.compile(r'\s*([-{["`<\d]|true|false|null|$)')
 
 
@@ -94,8 +97,11 @@ class OpenAICompatibleClient(OpenAIClient):
     async def send(self, request: Request) -> Answer:
         if self._is_ollama:
             return await ollama.complete(self, self.body(request))
-        url = self.routes[request.mode]
-        return await self._in_its_names(lambda body: self.complete(url, body), self.body(request), self._renamed)
+        url, body = self.routes[request.mode], self.body(request)
+        if has_too_many := len(stops := request.sampling.get("stop", ())) > _MOST_STOPS:
+            body["stop"] = stops[:_MOST_STOPS]
+        answer = await self._in_its_names(lambda body: self.complete(url, body), body, self._renamed)
+        return cut_at_stop(answer, request) if has_too_many else answer
 
     async def embedding(self, requests: Sequence[Request]) -> list[Answer]:
         if self._is_ollama:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -16,8 +15,6 @@ from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OPEN_SAMPLING, OPENAI_SAMPLING, OpenAIClient
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.types import Accelerator, Endpoint, EngineInfo, Launch, Load, Placement, Request
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -90,8 +87,12 @@ class SGLang(Engine):
         return str(self.model).replace(":", "_") if launched else str(self.model)
 
     def prepare(self, deployment: Deployment) -> Engine:
-        if any("tools" in each for each in deployment.samplings) and not flag_value(self.args, "--tool-call-parser"):
-            log.warning("Without --tool-call-parser in args, SGLang may leave the calls of tools in the answer's text.")
+        wanted = any("tools" in each and each.get("tool_choice") != "none" for each in deployment.samplings)
+        if wanted and flag_value(self.args, "--tool-call-parser", "--config") is None:
+            raise InvalidJob(
+                "SGLang would leave the calls of tools in the answer's text, since it has no parser for them. Give it "
+                'the model\'s, such as args=["--tool-call-parser", "qwen25"].'
+            )
         return self
 
     def check_launch(self, command: Sequence[str] | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -29,6 +30,7 @@ from airflow_llm_provider.types import (
 log = logging.getLogger(__name__)
 
 _COMPLETION_ONLY = frozenset({"top_k", "repetition_penalty"})
+_FETCHED_IMAGE = re.compile(r"!\[\]\(https?://")
 
 
 @dataclass(kw_only=True)
@@ -129,6 +131,7 @@ _GAUGES = GaugeNames(
 
 class _Info(msgspec.Struct):
     model_id: str | None = None
+    model_pipeline_tag: str | None = None
     version: str | None = None
     max_concurrent_requests: int | None = None
     max_total_tokens: int | None = None
@@ -183,6 +186,12 @@ class TGIClient(HttpClient):
         return _GAUGES.read(await self.http.get(f"{self.root}/metrics"))
 
     async def send(self, request: Request) -> Answer:
+        if self._info.model_pipeline_tag != "text-generation" and any(map(_FETCHED_IMAGE.search, request.texts())):
+            raise RowFailed(
+                "invalid_input",
+                "The prompt's text holds a Markdown image, ![](http...), whose address TGI would fetch for a model "
+                "that can see. Take it out of the text, or put the address in one of image_columns.",
+            )
         options = self._options(request.sampling)
         answer = await (self._any_chat if request.mode == "chat" else self._generate)(request, options)
         # It leaves the stop string in the text, and takes only a few of them.

@@ -47,7 +47,9 @@ _RESERVED = {
     for names, reason in {
         "model models fallbacks adapter": "would ask another model than the engine's. Name the model on the engine",
         "messages prompt input inputs text system query queries documents text_1 text_2 input_ids prompt_token_ids "
-        "input_embeds prompt_embeds file": "would replace the row's prompt. Put that in the job's prompt",
+        "input_embeds prompt_embeds file images image_data audio_data video_data": (
+            "would replace the row's prompt, or add to it. Put that in the job's prompt or image_columns"
+        ),
         "truncate truncate_prompt_tokens": "would let the server cut a prompt without saying so. Use truncate_column",
         "n num_return_sequences": "would pay for answers that are thrown away. Set the job's samples",
         "stream stream_options details encoding_format embed_dtype endianness return_full_text": (

@@ -12,6 +12,7 @@ from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.protocols.client import Served
 from airflow_llm_provider.protocols.http import Form, HttpClient
 from airflow_llm_provider.protocols.openai_embeddings import read_embeddings
+from airflow_llm_provider.protocols.strict import with_strict
 from airflow_llm_provider.protocols.usage import Usage
 from airflow_llm_provider.protocols.verdicts import ErrorReply
 from airflow_llm_provider.types import Answer, Endpoint, Request
@@ -45,6 +46,8 @@ def request_body(model: str, request: Request) -> dict[str, Any]:
         body["logprobs"] = body.pop("top_logprobs", 0)
     if request.mode == "embedding":
         body["encoding_format"] = "base64"
+    if "response_format" in body:
+        body["response_format"] = with_strict(body["response_format"], model)
     body.update(body.pop("extra_body", ()))
     return body
 

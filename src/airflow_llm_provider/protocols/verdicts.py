@@ -102,6 +102,7 @@ _TABLE = (
         "{said} A model's reasoning counts towards sampling's max_tokens.",
         words="Could not finish the message because max_tokens",
     ),
+    _Rule(_CLIENT, "rejected", words="array too long"),  # OpenAI says this of an option, such as its tools.
     _Rule(
         _CLIENT,
         "too_long",

@@ -1,5 +1,8 @@
 """vLLM's client uses OpenAI's routes, and adds gauges, a tokenizer, adapters, log-likelihoods and scores."""
 
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
@@ -10,7 +13,7 @@ from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OpenAIClient
 from airflow_llm_provider.protocols.usage import Usage
-from airflow_llm_provider.types import Answer, EngineInfo, Load, Request, TokenLogprob, is_token_ids
+from airflow_llm_provider.types import Answer, Endpoint, EngineInfo, Load, Request, TokenLogprob, is_token_ids
 
 _GAUGES = GaugeNames(
     running="vllm:num_requests_running",
@@ -55,8 +58,42 @@ class _Scores(msgspec.Struct):
     model: Any = None
 
 
+class _Turns:
+    """Lets only the requests for one model or adapter be in flight together, in the order in which they come."""
+
+    def __init__(self) -> None:
+        self._line, self._idle = asyncio.Lock(), asyncio.Event()
+        self._name, self._in_flight = "", 0
+
+    @asynccontextmanager
+    async def of(self, name: str) -> AsyncIterator[None]:
+        async with self._line:
+            if self._in_flight and name != self._name:
+                await self._idle.wait()
+            self._name, self._in_flight = name, self._in_flight + 1
+            self._idle.clear()
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
+
+
 class VLLMClient(OpenAIClient):
     engine: Engine
+
+    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+        super().__init__(engine, endpoint)
+        # The CPU build applies one row's adapter to all the rows of a step.
+        mixes_adapters = endpoint.accelerator == "cpu" and getattr(engine, "adapters", None)
+        self._turns = _Turns() if mixes_adapters else None
+
+    async def post(self, url: str, body: Any) -> tuple[bytes, Mapping[str, str]]:
+        if self._turns is None:
+            return await super().post(url, body)
+        async with self._turns.of(body["model"]):
+            return await super().post(url, body)
 
     def body(self, request: Request) -> dict[str, Any]:
         if self.endpoint.accelerator == "tpu":  # A row may bring sampling that the job's check hasn't seen.
