@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pytest
 
+from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.modes.asker import Asker
@@ -126,6 +128,19 @@ def test_only_addresses_of_the_public_internet_are_public():
 def test_a_file_that_can_t_be_had_is_the_row_s_error(web, reply, kind):
     web.files["/bad"] = reply
     assert sent(f"{web.url}/bad", allowed_addresses=web.url).kind == kind
+
+
+def test_a_server_that_never_answers_costs_its_row_a_limited_time():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/"
+        assert sent(url, allowed_addresses=url, row_timeout=0.2).kind == "timeout"
+
+
+def test_a_signed_address_is_asked_as_it_is_written_and_a_prefix_needs_its_scheme(web):
+    assert sent(f"{web.url}/open/a.png?signature=a%2Fb%3A", allowed_addresses=web.url) is True
+    assert web.asked == ["/open/a.png?signature=a%2Fb%3A"]
+    with pytest.raises(InvalidJob, match="with its scheme"):
+        sent(web.url, allowed_addresses="127.0.0.1")
 
 
 def test_a_remote_source_can_name_a_local_file_only_in_an_allowed_folder(tmp_path):

@@ -131,7 +131,7 @@ def test_the_prompts_that_rows_hold_at_once_are_bounded_in_bytes(asks_first):
 
     document, mode = "x" * (1 << 20), mode_of(steps=steps, mode="completion")
     assert {answer.finish_reason for answer in asyncio.run(run_all())} == {"skipped"}
-    assert 5 < max(most) < 20
+    assert 2 < max(most) < 15
 
 
 def test_a_fault_outside_the_user_s_code_is_no_row_s_error():

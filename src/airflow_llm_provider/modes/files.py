@@ -22,7 +22,7 @@ from airflow_llm_provider.types import Request
 
 T = TypeVar("T")
 
-_AT_ONCE = 32
+_AT_ONCE, _MOST_SECONDS = 32, 60
 # No further file is fetched while requests that wait for their answers hold more than this.
 _MOST_BYTES_HELD = 256 << 20
 
@@ -33,6 +33,7 @@ class NamedFiles:
     def __init__(self, job: ModeOptions, storage: Storage) -> None:
         self._storage, self._allowed, self._attempts = storage, job.allowed_addresses, job.max_attempts
         self._source_is_local = bool(job.source_urls) and all(url.startswith("/") for url in job.source_urls)
+        self._seconds = min(_MOST_SECONDS, job.row_timeout)
         self._fetching = self._held = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
@@ -99,12 +100,12 @@ class NamedFiles:
 
     async def _read(self, address: str) -> bytes:
         if is_web_address(address):
-            return await read_from_web(address, self._allowed)
+            return await read_from_web(address, self._allowed, self._seconds)
         return await self._from_storage(self._read_stored, address)
 
     async def _stamp(self, address: str) -> str:
         if is_web_address(address):
-            return hashlib.sha256(await read_from_web(address, self._allowed, etag_will_do=True)).hexdigest()[:24]
+            return hashlib.sha256(await read_from_web(address, self._allowed, self._seconds, etag_will_do=True)).hexdigest()[:24]
         entry = await self._from_storage(self._storage.stat, address)
         return entry.stamp if entry else "missing"
 

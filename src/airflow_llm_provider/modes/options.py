@@ -4,6 +4,7 @@ import enum
 import inspect
 import os
 import pkgutil
+import re
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -58,9 +59,18 @@ def _steps(value: object) -> object:
     return value
 
 
+def _prefix(value: object) -> object:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and not re.match(r"/|file:/|[a-z][a-z0-9]*://", value):
+        raise InvalidJob(f"allowed_addresses holds {value!r}. Give a URL with its scheme, or an absolute path.")
+    return value
+
+
 _Steps = Annotated[Callable[..., Awaitable[Any]], BeforeValidator(_steps)]
 _JsonSchema = Annotated[dict[str, Any] | None, BeforeValidator(_json_schema)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | os.PathLike) else value)
+Names = Annotated[list[str], _ONE_OR_MANY]
+_Prefixes = Annotated[list[Annotated[str, BeforeValidator(_prefix)]], _ONE_OR_MANY]
 
 
 # Finish reasons, and those kinds of error that another request could mend.
@@ -72,7 +82,7 @@ _Reason = Literal[
 class AskAgain(Options):
     noun = "ask_again"
 
-    when: Annotated[list[_Reason], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+    when: Annotated[list[_Reason], _ONE_OR_MANY] = Field(
         ["length", "invalid_output"], min_length=1
     )
     #: Options over the row's own.
@@ -105,7 +115,7 @@ class ModeOptions(Options):
     output_schema: Annotated[_JsonSchema, Mark.ANSWERS] = None
     max_calls: Annotated[int, Mark.ANSWERS] = Field(100, ge=1)
     ask_again: Annotated[Annotated[AskAgain, BeforeValidator(AskAgain.parse)] | None, Mark.ANSWERS] = None
-    allowed_addresses: Annotated[Names, Mark.NEUTRAL, Mark.GENERATE] = Field(default_factory=list)
+    allowed_addresses: Annotated[_Prefixes, Mark.NEUTRAL, Mark.GENERATE] = Field(default_factory=list)
     max_concurrency: Annotated[int | None, Mark.NEUTRAL, Mark.GENERATE] = Field(None, ge=1)
     max_attempts: Annotated[int, Mark.NEUTRAL, Mark.GENERATE] = Field(5, ge=1)
     max_restarts: Annotated[int, Mark.NEUTRAL, Mark.GENERATE] = Field(8, ge=0)

@@ -12,7 +12,6 @@ from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.modes.prompts.images import MAX_FILE_BYTES
 from airflow_llm_provider.threads import off_loop
 
-SECONDS = 60
 _MOST_REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # Azure's platform answers every machine at this address, though it lies in a public range.
@@ -38,18 +37,17 @@ def is_public(host: str) -> bool:
     return address.is_global and not is_special and address != _AZURE_PLATFORM
 
 
-async def read_from_web(address: str, allowed: Sequence[str], *, etag_will_do: bool = False) -> bytes:
+async def read_from_web(address: str, allowed: Sequence[str], seconds: float, *, etag_will_do: bool = False) -> bytes:
     """Return the content, or raise ``RowFailed``.
 
     :param etag_will_do: Return the ETag in place of the content, if the server gives one that stands for every byte.
     """
     import aiohttp  # It is slow to import, and a Dag file needn't.
-    from yarl import URL
 
     name = shown(address)
     try:
-        async with asyncio.timeout(SECONDS):
-            url = URL(address)
+        async with asyncio.timeout(seconds):
+            url = _parsed(address)
             for _ in range(_MOST_REDIRECTS + 1):
                 resolver: Any = await _Checked.of(url, allowed, name)
                 async with (
@@ -58,15 +56,24 @@ async def read_from_web(address: str, allowed: Sequence[str], *, etag_will_do: b
                 ):
                     if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
                         return await _content(reply, name, etag_will_do=etag_will_do)
-                    url = url.join(URL(reply.headers["Location"]))
+                    url = url.join(_parsed(reply.headers["Location"]))
     except TimeoutError:
-        raise RowFailed("timeout", f"{name} didn't arrive in {SECONDS} s.") from None
+        raise RowFailed("timeout", f"{name} didn't arrive in {seconds:g} s.") from None
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise RowFailed("unavailable", f"{name} has no trusted certificate: {error.certificate_error}") from None
     except ValueError:
         raise RowFailed("invalid_input", f"{name} is no valid address, or leads to one that isn't.") from None
     except (aiohttp.ClientError, OSError) as error:  # The text of aiohttp's errors may hold the whole address.
         reason = getattr(error, "strerror", None) or type(error).__name__
         raise RowFailed("unavailable", f"{name} can't be fetched: {reason}.") from None
     raise RowFailed("invalid_input", f"{name} redirects more than {_MOST_REDIRECTS} times.")
+
+
+def _parsed(address: str) -> Any:
+    """An address that needs no quoting is sent as it is written, since a signature may cover its spelling."""
+    from yarl import URL
+
+    return URL(address, encoded=bool(re.fullmatch("[!-~]+", address)))
 
 
 async def _content(reply: Any, name: str, *, etag_will_do: bool) -> bytes:
@@ -111,7 +118,7 @@ def _is_allowed(url: Any, allowed: Sequence[str]) -> bool:
     if ".." in re.split(r"[/\\;]", unquote(url.path)):  # A server may take this for a step out of the prefix.
         return False
     text = f"{url.origin()}{url.raw_path}/"
-    for prefix in (str(type(url)(each)) for each in allowed if is_web_address(each)):
+    for prefix in (str(_parsed(each)) for each in allowed if is_web_address(each)):
         ends = "/" if "/" in prefix.partition("://")[2] else "/:"
         if text.startswith(prefix) and (prefix.endswith("/") or text[len(prefix)] in ends):
             return True

@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 32 << 20
 
 
 class Gate:
