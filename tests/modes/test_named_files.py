@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pyarrow as pa
 import pytest
 
-from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.engines import VLLM
+from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.web import is_public

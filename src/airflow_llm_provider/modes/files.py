@@ -105,7 +105,9 @@ class NamedFiles:
 
     async def _stamp(self, address: str) -> str:
         if is_web_address(address):
-            return hashlib.sha256(await read_from_web(address, self._allowed, self._seconds, etag_will_do=True)).hexdigest()[:24]
+            return hashlib.sha256(
+                await read_from_web(address, self._allowed, self._seconds, etag_will_do=True)
+            ).hexdigest()[:24]
         entry = await self._from_storage(self._storage.stat, address)
         return entry.stamp if entry else "missing"
 

@@ -82,9 +82,7 @@ _Reason = Literal[
 class AskAgain(Options):
     noun = "ask_again"
 
-    when: Annotated[list[_Reason], _ONE_OR_MANY] = Field(
-        ["length", "invalid_output"], min_length=1
-    )
+    when: Annotated[list[_Reason], _ONE_OR_MANY] = Field(["length", "invalid_output"], min_length=1)
     #: Options over the row's own.
     sampling: dict[str, Any] = Field(default_factory=dict)
     times: int = Field(1, ge=1, le=20)
