@@ -63,7 +63,7 @@ def baseline_day(summary):
     return summary["baseline"] and int(summary["baseline"]["destination"].rpartition("/")[2])
 
 
-def test_the_first_night_passes_and_counts_rows_without_an_answer_as_wrong(night):
+def test_the_first_night_passes_and_counts_bad_answers_as_wrong_and_failed_rows_not_at_all(night):
     table = rows(failed=[0], count=10, llm_finish_reason=lambda n: "length" if n in (1, 2) else "stop")
     table[1]["llm_response"], table[3]["llm_response"] = "<think>1", " "
     table[4] |= {"llm_response": "prose", "llm_error": {"kind": "invalid_output", "message": "Not JSON"}}
@@ -71,11 +71,11 @@ def test_the_first_night_passes_and_counts_rows_without_an_answer_as_wrong(night
     assert (summary["verdict"], summary["baseline"], summary["scores"]["final_number"]["score"]) == (
         "passed",
         None,
-        0.6,
+        pytest.approx(6 / 9),
     )
     assert [summary[key] for key in ("rows", "failed", "cut_off", "empty", "invalid")] == [10, 1, 2, 1, 1]
     scored = pd.read_parquet(summary["destination"])
-    assert scored["score_final_number"].tolist() == [0, 0, 1, 0, 0, 1, 1, 1, 1, 1]
+    assert scored["score_final_number"].fillna(-1).tolist() == [-1, 0, 1, 0, 0, 1, 1, 1, 1, 1]
     assert scored["eval_status"].tolist()[:6] == ["failed", "cut_off", "cut_off", "empty", "invalid", "answered"]
 
 
@@ -139,11 +139,15 @@ def test_a_fixed_baseline_catches_a_slide_that_passes_each_night(night):
     assert night(4, rows(wrong=range(12)), baseline=first)["verdict"] == "regressed"
 
 
-def test_a_drop_that_the_engine_caused_is_inconclusive_and_never_a_baseline(night):
+def test_a_night_with_too_many_failures_is_inconclusive_and_never_a_baseline(night):
     night(1, rows())
     summary = night(2, rows(failed=range(15)), on_regression="accept")
     assert (summary["verdict"], summary["accepted"], bool(summary["raised"])) == ("inconclusive", False, True)
-    assert (comparison(summary)["worse"], comparison(summary)["answered"]["worse"]) == (15, 0)
+    assert "the engine failed to answer 15 of 100 rows. That is more than max_failed allows, 5%" in summary["message"]
+    assert (comparison(summary)["worse"], comparison(summary)["difference"]) == (0, 0)
+    assert (
+        night(2, rows(failed=range(15)), max_failed=0.15, destination=summary["destination"] + "/_x")["raised"] is None
+    )
     assert baseline_day(night(3, rows())) == 1
     with pytest.raises(InvalidJob, match="inconclusive"):
         night(3, rows(), baseline=summary["destination"])
@@ -158,7 +162,7 @@ def test_failed_rows_on_either_night_do_not_hide_a_regression(night):
     night(1, rows(failed=range(12)))
     summary = night(2, rows(wrong=range(50, 62), failed=[99]))
     assert summary["verdict"] == "regressed"
-    assert "among rows answered both times" in summary["message"]
+    assert "left out on both sides: 1 in this run and 12 in the baseline" in summary["message"]
 
 
 def test_changed_missing_and_new_rows_are_named_and_left_out(night):
@@ -207,7 +211,7 @@ def test_a_baseline_that_no_gated_scorer_can_score_is_inconclusive(night):
     assert summary["verdict"] == "inconclusive"
 
 
-def test_a_function_is_not_called_again_for_the_baseline(night):
+def test_a_function_is_called_again_for_only_a_few_of_the_baselines_rows(night):
     calls = []
 
     def length(response):
@@ -217,7 +221,20 @@ def test_a_function_is_not_called_again_for_the_baseline(night):
     scorer = {"function": length, "higher_is_better": False}
     night(1, rows(), scorer=scorer)
     summary = night(2, rows(llm_response=lambda n: "Well, let me see" + "." * n), scorer=scorer)
-    assert (len(calls), summary["verdict"], comparison(summary, "length")["worse"]) == (200, "regressed", 100)
+    assert (len(calls), summary["verdict"], comparison(summary, "length")["worse"]) == (220, "regressed", 100)
+
+
+def test_a_function_whose_helper_was_edited_is_not_mistaken_for_a_changed_model(night):
+    limits = {"longest": 20}
+
+    def short(response):
+        return len(response) <= limits["longest"]
+
+    night(1, rows(), scorer=short)
+    limits["longest"] = 8
+    summary = night(2, rows(), scorer=short)
+    assert (summary["verdict"], comparison(summary, "short")["baseline_score"]) == ("passed", 0.1)
+    assert "scored again" in summary["notes"][0]
 
 
 def test_two_systems_in_one_table_are_compared_by_their_own_columns(night):
@@ -272,7 +289,7 @@ def test_perplexity_is_over_all_tokens_and_a_rise_is_the_regression(night):
         )
 
     first = night(1, texts(2), scorer="perplexity")["scores"]["perplexity"]
-    assert (first["score"], first["unscored"]) == (pytest.approx(math.exp(2 + 99 / 4950)), 1)
+    assert (first["score"], first["unscored"]) == (pytest.approx(math.exp(2 + 99 / 4950)), 0)
     risen = night(2, texts(2.1), scorer="perplexity")
     assert (risen["verdict"], comparison(risen, "perplexity")["worse"]) == ("regressed", 99)
     assert comparison(risen, "perplexity")["difference"] == pytest.approx(first["score"] * (math.exp(0.1) - 1))

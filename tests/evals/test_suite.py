@@ -99,6 +99,8 @@ def test_a_slow_slide_is_caught_against_a_release_and_an_ungated_baseline_is_onl
         ({"scorer": {"kind": "exact", "aggregate": "pass@4"}}, {}, "at least 4 samples"),
         ({"scorer": "exat"}, {}, "Benchmark sums: .*Did you mean 'exact'"),
         ({"sampling": {"temprature": 1}}, {}, "Benchmark sums: .*Did you mean 'temperature'"),
+        ({"id_column": "said", "wrong": range(2)}, {}, "Benchmark sums: .*'said' repeats"),
+        ({"group_by": "gold", "rows": 501}, {}, "Benchmark sums: 'gold' has 501 values"),
         ({"name": "../up"}, {}, "can't name a benchmark's folder"),
         ({"name": "Dates"}, {}, "Two benchmarks are called"),
         ({}, {"limit": 5}, "limit is for the harness's tasks"),
@@ -108,7 +110,7 @@ def test_a_slow_slide_is_caught_against_a_release_and_an_ungated_baseline_is_onl
 def test_a_mistake_is_refused_before_the_model_loads(bench, own, shared, message):
     nights = Nights(bench.folder, bench.fake.engine())
     with pytest.raises(InvalidJob, match=message):
-        nights.run(1, [nights.quiz("sums") | own, nights.quiz("dates")], **shared)
+        nights.run(1, [nights.quiz(**{"name": "sums"} | own), nights.quiz("dates")], **shared)
     assert bench.fake.starts == 0
 
 

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
@@ -118,6 +118,13 @@ class Answers:
     def statuses(self) -> list[Status]:
         cut_off = pc.equal(pc.utf8_lower(trimmed(self.optional(f"{self.prefix}finish_reason"))), "length")
         return list(map(_status, self.answered, self.errors, Cells(cut_off)))
+
+    @cached_property
+    def failed_rows(self) -> list[int]:
+        return [row for row, status in enumerate(self.statuses) if status == "failed"]
+
+    def only(self, rows: Sequence[int]) -> "Answers":
+        return replace(self, table=self.table.take(pa.array(rows, pa.int64())))
 
     def check_ids(self, *, repeats_allowed: bool) -> None:
         """Refuse repeated ids, unless they are told apart as samples."""

@@ -14,7 +14,8 @@ from airflow_llm_provider.evals.history import History
 from airflow_llm_provider.evals.judging import Judged, Scored, judge
 from airflow_llm_provider.evals.pairing import input_columns
 from airflow_llm_provider.evals.reading import model_of, read_answers
-from airflow_llm_provider.evals.report.page import Panel, eval_page
+from airflow_llm_provider.evals.report.page import eval_page
+from airflow_llm_provider.evals.report.panel import Panel
 from airflow_llm_provider.evals.scores import Scores
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.job.job import PREVIEW_FOLDER, is_preview
@@ -34,8 +35,8 @@ def run(spec: Eval, logins: Mapping[str, Login], task: Mapping[str, str] | None)
     answers = read_answers(results, spec)
     scores = {scorer.label: Scores.of(scorer, answers) for scorer in spec.scorer}
     inputs = input_columns(answers, spec)
-    baseline = read_baseline(storage, saved, spec, answers, inputs) if saved else None
-    others = {name: read_baseline(storage, each, spec, answers, inputs) for name, each in past.others.items()}
+    baseline = read_baseline(storage, saved, spec, answers, scores, inputs) if saved else None
+    others = {name: read_baseline(storage, each, spec, answers, scores, inputs) for name, each in past.others.items()}
     scored = Scored(spec, answers, scores, baseline, others)
     pa.default_memory_pool().release_unused()  # NumPy can't use what Arrow has freed but kept.
     [judged] = judge([scored])
@@ -78,7 +79,7 @@ def log_scores(judged: Judged, summary: Mapping[str, Any]) -> None:
         value, low, high = (formatting.score(score[key], score["is_share"]) for key in ("score", "low", "high"))
         log.info("%s: %s%s", name, value, "" if score["low"] is None else f" (95% interval: {low} to {high})")
     if pairing := judged.result.pairing:
-        log.info("Baseline: %s", summary["baseline"]["destination"])
+        log.info("Baseline: %s", summary["baselines"].get(summary["against"], summary["baseline"])["destination"])
         for kind in ("changed", "missing", "new"):
             if ids := getattr(pairing, kind):
                 log.warning("These rows are %s since the baseline, so they aren't compared: %s", kind, quoted(ids, 20))

@@ -116,10 +116,13 @@ def _stated(text: str) -> Fraction | None:
     plain = _plain(text)
     sentences = (each for each in reversed(_SENTENCE_END.split(plain)) if _numbers(each[-1000:]))
     last = next(sentences, "")[-1000:]
-    # A sentence after "Answer:" may only begin the working, which a later one concludes.
-    if found and not (_CONCLUSION.match(last) and 0 <= plain.rfind(claim) < plain.rfind(last) and "**" not in claim):
+    ends_on = None if _HEDGE.search(last) else _only(_in_bold(last) or _numbers(last)[-1:])
+    if not found:
+        return ends_on
+    if "**" in claim or not 0 <= plain.rfind(claim) < plain.rfind(last):
         return _only(found)
-    return None if _HEDGE.search(last) else _only(_in_bold(last) or _numbers(last)[-1:])
+    # A sentence after "Answer:" may only begin the working. Unless a later one concludes it, both must agree.
+    return ends_on if _CONCLUSION.match(last) else _only([*found, ends_on])
 
 
 def _plain(text: str) -> str:

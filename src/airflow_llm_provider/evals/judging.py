@@ -40,7 +40,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Judged:
-    #: This compares the table with its first baseline.
+    #: This compares the table with the baseline that gave the verdict.
     result: EvalResult
     summary: dict[str, Any]
 
@@ -58,7 +58,7 @@ def judge(tables: Sequence[Scored]) -> list[Judged]:
         for table in tables
     ]
     family = [x for table, of in zip(tables, results, strict=True) for name in table.gating for x in of[name].metrics]
-    return [Judged(of[None], _summary(table, of, family)) for table, of in zip(tables, results, strict=True)]
+    return [_judged(table, of, family) for table, of in zip(tables, results, strict=True)]
 
 
 def _compare(table: Scored, baseline: Baseline | None, tests: int) -> EvalResult:
@@ -66,11 +66,12 @@ def _compare(table: Scored, baseline: Baseline | None, tests: int) -> EvalResult
     return EvalResult(table.spec, table.answers, table.scores, scores, pairing, tests)
 
 
-def _summary(table: Scored, results: Mapping[str | None, EvalResult], family: Sequence[Metric]) -> dict[str, Any]:
+def _judged(table: Scored, results: Mapping[str | None, EvalResult], family: Sequence[Metric]) -> Judged:
     spec, answers, first = table.spec, table.answers, results[None]
     decisions = {
         name: decide(
             results[name].metrics,
+            answers,
             results[name].pairing,
             spec,
             family,
@@ -86,16 +87,19 @@ def _summary(table: Scored, results: Mapping[str | None, EvalResult], family: Se
     elif verdict == "passed" and not table.baseline:
         passed = [f" Against {name}, {each.reason}" for name, each in decisions.items() if name is not None]
         reason += "".join(passed) or " There is no baseline to compare with."
+    # A run that has passed, and has only named baselines, is shown beside the first of those.
+    against = worst if table.baseline or verdict != "passed" else next(iter(table.others), None)
 
     scores = _scores(table, first, table.baseline, decisions[None])
     for name in table.scores:
         verdicts = (each.verdicts[name] for each in decisions.values() if name in each.verdicts)
         scores[name]["verdict"] = min(verdicts, key=severity, default=None)
     counts = Counter(answers.statuses)
-    return {
+    summary = {
         "verdict": verdict,
         "message": f"{formatting.VERDICTS[verdict]}: {reason}",
-        "accepted": spec.on_regression == "accept" and decisions[worst].can_be_accepted,
+        "accepted": spec.on_regression == "accept" and decisions[worst].can_be_accepted and verdict != "passed",
+        "against": against,
         "rows": len(answers),
         "questions": len(answers.questions),
         "clusters": first.cluster_count,
@@ -104,17 +108,19 @@ def _summary(table: Scored, results: Mapping[str | None, EvalResult], family: Se
         "confidence": CONFIDENCE,
         "scores": scores,
         "pairing": first.pairing and first.pairing.summary(),
-        "groups": {column: first.groups(column) for column in spec.group_by},
-        "baseline": table.baseline and table.baseline.saved.description(),
+        "groups": {column: results[against].groups(column) for column in spec.group_by},
+        "baseline": table.baseline and table.baseline.description(),
         "baselines": {name: _other(table, results[name], x, decisions.get(name)) for name, x in table.others.items()},
         "columns": asdict(answers.roles),
     }
+    return Judged(results[against], summary)
 
 
 def _other(table: Scored, result: EvalResult, baseline: Baseline, decision: Decision | None) -> dict[str, Any]:
     """Describe the comparison with one of ``baselines``. One that is not gated has no verdict."""
     return {
-        **baseline.saved.description(),
+        **baseline.description(),
+        "gate": decision is not None,
         "verdict": decision and decision.verdict,
         "message": decision and f"{formatting.VERDICTS[decision.verdict]}: {decision.reason}",
         "scores": _scores(table, result, baseline, decision),

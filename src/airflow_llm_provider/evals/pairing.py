@@ -38,6 +38,11 @@ class Pairing:
     new: Cells
     #: The columns in which any question differs.
     changed_columns: list[str]
+    #: The rows that were answered in one run, where the same sample of the same question failed in the other.
+    our_unmatched: list[int]
+    their_unmatched: list[int]
+    #: The engine failed this many of the baseline's rows.
+    their_failed: int
 
     def summary(self) -> dict[str, Any]:
         kinds = {"changed": self.changed, "missing": self.missing, "new": self.new}
@@ -99,14 +104,38 @@ def pair(
             before = hashed[theirs] if theirs in hashed else hashes(baseline.column(theirs))
             differing[ours] = hashes(current.column(ours, "input_columns"))[our_rows] != before[their_rows]
     changed = np.any([np.zeros(len(shared), bool), *differing.values()], axis=0)
+    paired, their_paired = shared[~changed], places[shared[~changed]]
     return Pairing(
-        ours=shared[~changed],
-        theirs=places[shared[~changed]],
+        ours=paired,
+        theirs=their_paired,
         changed=now.named(shared[changed]),
         missing=then.named(np.setdiff1d(np.arange(len(then)), places[shared], assume_unique=True)),
         new=now.named(np.flatnonzero(places < 0)),
         changed_columns=sorted(name for name, found in differing.items() if found.any()),
+        our_unmatched=_unmatched(current, paired, baseline, their_paired),
+        their_unmatched=_unmatched(baseline, their_paired, current, paired),
+        their_failed=len(baseline.failed_rows),
     )
+
+
+def _unmatched(answers: Answers, questions: Indices, other: Answers, other_questions: Indices) -> list[int]:
+    """Find the rows that were answered, and whose counterparts in the other run failed."""
+    failed, failed_there = set(answers.failed_rows), set(other.failed_rows)
+    troubled = np.isin(other_questions, other.questions.of_rows[other.failed_rows])
+    found = []
+    for question, other_question in zip(questions[troubled], other_questions[troubled], strict=True):
+        rows = zip(_samples(answers, question), _samples(other, other_question), strict=False)
+        found += [row for row, counterpart in rows if counterpart in failed_there and row not in failed]
+    return found
+
+
+def _samples(answers: Answers, question: int) -> list[int]:
+    """List a question's rows in the order of their samples' numbers or names."""
+    rows = answers.questions.rows(question)
+    if len(rows) == 1 or not answers.roles.sample:
+        return rows
+    names = answers.column(answers.roles.sample)
+    return sorted(rows, key=lambda row: as_text(names[row]).zfill(20))
 
 
 def hashes(cells: Cells) -> Hashes:

@@ -1,7 +1,7 @@
 """An ``EvalResult`` works out an eval's scores, and their comparison with one baseline's."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.evals import failures
 from airflow_llm_provider.evals.answers import Answers, trimmed
-from airflow_llm_provider.evals.gate import Decision, Metric
+from airflow_llm_provider.evals.gate import Decision, Metric, is_outage
 from airflow_llm_provider.evals.pairing import Pairing
 from airflow_llm_provider.evals.questions import Questions
 from airflow_llm_provider.evals.scorers import code_hash
-from airflow_llm_provider.evals.scores import Scores
+from airflow_llm_provider.evals.scores import Comparison, Scores
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.statistics import Floats, Indices, Interval
 
@@ -47,22 +48,23 @@ class EvalResult:
     def metrics(self) -> list[Metric]:
         return [self._metric(name, scores) for name, scores in self.scores.items()]
 
+    @cached_property
+    def compared(self) -> dict[str, tuple[Scores, Scores]]:
+        """Return this run's and the baseline's scores as they are compared, by the scorer's name."""
+        if not self.pairing:
+            return {}
+        return {name: failures.left_out(self.scores[name], x, self.pairing) for name, x in self.baseline_scores.items()}
+
     @property
     def cluster_count(self) -> int:
         return len(np.unique(self.clusters))
 
-    def check_columns(self) -> None:
-        """Refuse a ``cluster_by`` or a ``group_by`` that the table doesn't allow."""
-        if self.spec.cluster_by:
-            self.answers.texts(self.spec.cluster_by, "cluster_by")
-        for column in self.spec.group_by:
-            self.groups(column)
-
     def changes(self, name: str) -> Floats:
         """Return how far a score has moved on each question, or NaN for one that isn't compared."""
         changes, pairing = np.full(len(self.answers.questions), np.nan), self.pairing
-        if pairing and (baseline := self.baseline_scores.get(name)):
-            changes[pairing.ours] = self.scores[name].changes(baseline, pairing.ours, pairing.theirs)
+        if pairing and name in self.compared:
+            now, then = self.compared[name]
+            changes[pairing.ours] = now.changes(then, pairing.ours, pairing.theirs)
         return changes
 
     def scored_rows(self) -> pa.Table:
@@ -71,6 +73,7 @@ class EvalResult:
         added = {"eval_status": pa.array(answers.statuses, pa.string())}
         for name, scores in self.scores.items():
             added[f"score_{name}"] = pa.array(scores.rows, from_pandas=True)
+            added[f"eval_unread_{name}"] = pa.array(np.isin(np.arange(len(answers)), scores.unread))
             added[f"eval_change_{name}"] = pa.array(self.changes(name)[questions.of_rows], from_pandas=True)
         kinds = self.pairing.kinds(questions) if self.pairing else pa.nulls(len(questions), pa.string())
         added["eval_pairing"] = kinds.take(questions.of_rows)
@@ -81,35 +84,48 @@ class EvalResult:
 
     def _metric(self, name: str, scores: Scores) -> Metric:
         spec, scorer, every = self.spec, scores.scorer, np.arange(len(self.answers.questions))
-        estimate = scores.estimate(every, self.clusters)
-        comparison = answered_comparison = None
-        if self.pairing and (baseline := self.baseline_scores.get(name)):
-            test = (self.pairing.ours, self.pairing.theirs, self.clusters, spec.alpha, max(1, self.tests))
-            comparison = answered_comparison = scores.compare(baseline, *test)
-            if scores.answered is not scores or baseline.answered is not baseline:
-                answered_comparison = scores.answered.compare(baseline.answered, *test)
+        tolerance = spec.tolerance if scorer.tolerance is None else scorer.tolerance
+        comparison = cautious = self._compare(*self.compared[name]) if name in self.compared else None
+        if self.pairing and comparison and comparison.difference:
+            baseline, direction = self.baseline_scores[name], np.sign(comparison.difference)
+            outage = is_outage(self.answers, self.pairing, spec.max_failed)
+            if worst := failures.at_their_worst(scores, baseline, self.pairing, direction, outage=outage):
+                cautious = self._compare(*worst)
+        if comparison and comparison.detectable_drop:
+            comparison = replace(comparison, detectable_drop=max(comparison.detectable_drop, tolerance))
+        extremes = (0, 1) if scores.is_share and self.answers.failed_rows else ()
         return Metric(
             scorer=scorer,
             is_share=scores.is_share,
-            estimate=estimate,
+            estimate=scores.estimate(every, self.clusters),
+            extremes=[
+                found.score for x in extremes if (found := scores.with_failed_as(x).estimate(every, self.clusters))
+            ],
             comparison=comparison,
-            answered_estimate=estimate if scores.answered is scores else scores.answered.estimate(every, self.clusters),
-            answered_comparison=answered_comparison,
-            unmeasured=float(np.isnan(scores.answered.rows).mean()),
-            tolerance=spec.tolerance if scorer.tolerance is None else scorer.tolerance,
+            cautious=cautious,
+            unmeasured=float(np.isnan(scores.rows).mean()),
+            unread=len(scores.unread),
+            unread_and_worse=int(np.sum(self.changes(name)[self.answers.questions.of_rows[scores.unread]] < 0)),
+            tolerance=tolerance,
             # The eval's own minimum is no limit for a score such as perplexity, where lower is better.
             min_score=spec.min_score if scorer.min_score is None and scorer.sign > 0 else scorer.min_score,
         )
 
+    def _compare(self, now: Scores, then: Scores) -> Comparison | None:
+        assert self.pairing
+        ours, theirs = self.pairing.ours, self.pairing.theirs
+        return now.compare(then, ours, theirs, self.clusters, self.spec.alpha, max(1, self.tests))
+
     def describe(self, metric: Metric, decision: Decision | None) -> dict[str, Any]:
         """Give a score's entry in a summary."""
         name = metric.scorer.label
-        unscored = np.flatnonzero(np.isnan(self.scores[name].rows))
+        unscored = np.setdiff1d(np.flatnonzero(np.isnan(self.scores[name].rows)), self.answers.failed_rows)
         summary = {
             **_interval(metric.estimate),
             "verdict": decision and decision.verdicts.get(name),
             "unscored": len(unscored),
             "unscored_ids": [self.answers.ids[row][:200] for row in unscored[:20]],
+            "unread": metric.unread,
             "is_share": metric.is_share,
             "higher_is_better": metric.scorer.sign > 0,
             "scorer": metric.scorer.definition(),
@@ -120,15 +136,10 @@ class EvalResult:
         if metric.comparison:
             adjusted = decision and decision.p_values.get(name)
             summary["comparison"] = asdict(metric.comparison) | {"adjusted_p_value": adjusted}
-            if metric.answered_comparison and metric.answered_comparison != metric.comparison:
-                summary["comparison"]["answered"] = asdict(metric.answered_comparison)
         return summary
 
     def groups(self, column: str) -> dict[str, Any]:
-        values = trimmed(self.answers.column(column, "group_by")).take(self.answers.questions.first_rows)
-        groups = pc.if_else(pc.equal(values, ""), "(none)", values).combine_chunks().dictionary_encode()
-        if (count := len(groups.dictionary)) > MAX_GROUPS:
-            raise InvalidInput(f"{column!r} has {count:,} values, and group_by takes at most {MAX_GROUPS}.")
+        groups = groups_of(self.answers, column)
         numbers = {value: number for number, value in enumerate(groups.dictionary.to_pylist())}
         return {value: self._group(groups.indices.to_numpy() == numbers[value]) for value in sorted(numbers)}
 
@@ -137,10 +148,29 @@ class EvalResult:
         summaries = {name: _interval(scores.estimate(members, self.clusters)) for name, scores in self.scores.items()}
         if pairing := self.pairing:
             ours, theirs = (each[is_member[pairing.ours]] for each in (pairing.ours, pairing.theirs))
-            for name, baseline in self.baseline_scores.items():
-                if comparison := self.scores[name].compare(baseline, ours, theirs, self.clusters, self.spec.alpha):
+            for name, (now, then) in self.compared.items():
+                if comparison := now.compare(then, ours, theirs, self.clusters, self.spec.alpha):
                     summaries[name]["comparison"] = asdict(comparison)
-        return {"rows": int(self.answers.questions.sizes[members].sum()), "scores": summaries}
+        questions = self.answers.questions
+        failed = int(is_member[questions.of_rows[self.answers.failed_rows]].sum())
+        return {"rows": int(questions.sizes[members].sum()), "failed": failed, "scores": summaries}
+
+
+def check_columns(spec: Eval, answers: Answers) -> None:
+    """Refuse a ``cluster_by`` or a ``group_by`` that the table doesn't allow."""
+    if spec.cluster_by:
+        answers.texts(spec.cluster_by, "cluster_by")
+    for column in spec.group_by:
+        groups_of(answers, column)
+
+
+def groups_of(answers: Answers, column: str) -> pa.DictionaryArray:
+    """Name each question's group."""
+    values = trimmed(answers.column(column, "group_by")).take(answers.questions.first_rows)
+    groups = pc.if_else(pc.equal(values, ""), "(none)", values).combine_chunks().dictionary_encode()
+    if (count := len(groups.dictionary)) > MAX_GROUPS:
+        raise InvalidInput(f"{column!r} has {count:,} values, and group_by takes at most {MAX_GROUPS}.")
+    return groups
 
 
 def _interval(estimate: Interval | None) -> dict[str, Any]:

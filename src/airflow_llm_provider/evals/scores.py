@@ -17,6 +17,8 @@ from airflow_llm_provider.evals.statistics import Floats, Indices, Interval, Sam
 
 #: This is the level of a score's interval. A difference's is the gate's own, so that it shows what the gate saw.
 CONFIDENCE = 0.95
+_ROWS_AT_ONCE = 20_000
+_FAILED_VOTE = object()
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Comparison:
     """A comparison subtracts the baseline from this run, over the questions that pair. A summary stores its fields."""
 
     rows: int
+    #: Both scores are over those questions, without the samples that failed in either run.
+    score: float
     baseline_score: float
     difference: float
     low: float | None
@@ -38,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Scores:
-    """One scorer gave these numbers to a table's rows. A row without a score has NaN."""
+    """One scorer gave these numbers to a table's rows. A row without a score has NaN, and so has a failed one."""
 
     scorer: Scorer
     answers: Answers
@@ -51,6 +55,7 @@ class Scores:
     @classmethod
     def of(cls, scorer: Scorer, answers: Answers, known: Iterable[float | None] | None = None) -> Scores:
         rows = np.array(scorer.score(answers) if known is None else list(known), dtype=np.float64)
+        rows[answers.failed_rows] = np.nan
         if scorer.pass_at:
             scorer.check(int(answers.questions.sizes.min()), has_expected=True)
             if not np.isin(rows[~np.isnan(rows)], (0, 1)).all():
@@ -60,11 +65,37 @@ class Scores:
         votes = scorer.votes(answers) if scorer.aggregate == "majority" else ()
         return cls(scorer, answers, rows, scorer.sign > 0 and not np.any((rows < 0) | (rows > 1)), votes)
 
+    def without(self, rows: Sequence[int]) -> Scores:
+        return self._with(rows, math.nan)
+
+    def with_failed_as(self, score: float) -> Scores:
+        """Return the scores as they would be if each failed row had earned this one."""
+        filled, failed = self._with(self.answers.failed_rows, score), set(self.answers.failed_rows)
+        if not (self.votes and failed):
+            return filled
+        # The failed samples of a question all vote for one answer.
+        return replace(filled, votes=[_FAILED_VOTE if row in failed else vote for row, vote in enumerate(self.votes)])
+
     @cached_property
-    def answered(self) -> Scores:
-        """Return the same scores without those of the rows that the engine failed."""
-        failed = [status == "failed" for status in self.answers.statuses]
-        return replace(self, rows=np.where(failed, np.nan, self.rows)) if any(failed) else self
+    def failed_shares(self) -> Floats:
+        """Return the share of each question's samples that failed."""
+        questions = self.answers.questions
+        shares: Floats = (
+            np.bincount(questions.of_rows[self.answers.failed_rows], None, len(questions)) / questions.sizes
+        )
+        return shares
+
+    @cached_property
+    def unread(self) -> list[int]:
+        """Find the rows that are wrong because the scorer can't be sure of any answer in their text."""
+        if not (self.scorer.needs_response and self.answers.roles.response):
+            return []
+        statuses, found = self.answers.statuses, []
+        wrong = [row for row in np.flatnonzero(self.rows == 0).tolist() if statuses[row] == "answered"]
+        for rows in (wrong[start : start + _ROWS_AT_ONCE] for start in range(0, len(wrong), _ROWS_AT_ONCE)):
+            votes = [self.votes[row] for row in rows] if self.votes else self.scorer.votes(self.answers.only(rows))
+            found += [row for row, vote in zip(rows, votes, strict=True) if vote is None]
+        return found
 
     @cached_property
     def by_question(self) -> tuple[Floats, Floats]:
@@ -111,6 +142,7 @@ class Scores:
         better, worse = statistics.flips(sample)[:: self.scorer.sign]
         return Comparison(
             rows=len(sample.values),
+            score=self.shown(base + estimate.score),
             baseline_score=self.shown(base),
             difference=shown(estimate.score),
             low=None if estimate.low is None else shown(estimate.low),
@@ -124,6 +156,13 @@ class Scores:
 
     def shown(self, mean: float) -> float:
         return math.exp(min(mean, 300)) if self.scorer.exponential else mean
+
+    def _with(self, rows: Sequence[int], score: float) -> Scores:
+        if not rows:
+            return self
+        changed = self.rows.copy()
+        changed[rows] = score
+        return replace(self, rows=changed)
 
     def _aggregate(self, rows: list[int]) -> float:
         scores = self.rows[rows].tolist()

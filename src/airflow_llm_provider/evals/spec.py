@@ -71,6 +71,7 @@ class GateOptions(Options):
     tolerance: float = Field(default=0, ge=0, allow_inf_nan=False)
     min_score: float | None = Field(default=None, allow_inf_nan=False)
     min_paired: float = Field(default=0.8, gt=0, le=1)
+    max_failed: float = Field(default=0.05, ge=0, le=1)
     on_regression: Literal["fail", "warn", "accept"] = "fail"
 
 

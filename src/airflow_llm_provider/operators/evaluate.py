@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_llm_provider import errors
 from airflow_llm_provider.operators.base import AirflowFailException, ProviderOperator, failing_without_needless_retries
-from airflow_llm_provider.operators.report_link import ReportLink, page_url, push_report, task_url
+from airflow_llm_provider.operators.report_link import ReportLink, push_report, task_url
 from airflow_llm_provider.threads import Stop
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 ARGUMENTS = (
     *("results", "destination", "results_conn_id", "destination_conn_id", "scorer", "expected", "id_column"),
     *("response_column", "sample_column", "input_columns", "group_by", "cluster_by", "baseline", "history", "as_of"),
-    *("alpha", "tolerance", "min_score", "min_paired", "on_regression", "csv", "baselines"),
+    *("alpha", "tolerance", "min_score", "min_paired", "max_failed", "on_regression", "csv", "baselines"),
 )
 
 
@@ -61,6 +61,7 @@ class EvaluateOperator(ProviderOperator):
     :param tolerance: A drop that is allowed, in the score's units (0).
     :param min_score: A floor for the gated scores.
     :param min_paired: The share of the baseline's questions that must pair (0.8).
+    :param max_failed: The share of the rows that may fail in the engine, of those that the baseline answered (0.05).
     :param on_regression: ``fail`` (the default), ``warn``, or ``accept``, which makes this run the new baseline.
     """
 
@@ -93,6 +94,7 @@ class EvaluateOperator(ProviderOperator):
         tolerance: float | str | None = None,
         min_score: float | str | None = None,
         min_paired: float | str | None = None,
+        max_failed: float | str | None = None,
         on_regression: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -136,6 +138,8 @@ def publish_verdict(
     """Run an eval or a suite, and give Airflow its report and its summary, even where the gate fails the task."""
     ti, failure = context.get("ti"), None  # A test that calls ``execute({})`` has none.
     task = {"dag_id": ti.dag_id, "task_id": ti.task_id, "run_id": ti.run_id, "url": task_url(ti)} if ti else None
+    if task and ti and ti.map_index not in (None, -1):
+        task["map_index"] = str(ti.map_index)
     try:
         summary = judge(task)
     except errors.EvalGateFailed as error:
@@ -144,11 +148,11 @@ def publish_verdict(
     if summary.get("preview"):
         operator.outlets = []  # Airflow records an event for each outlet of a task that succeeds.
     if ti:
-        push_report(operator, context, summary["report"], login)
-        log.info("The report in Airflow: %s", page_url(ti))
+        link = push_report(operator, context, summary["report"], login)
+        log.info("The report in Airflow: %s", link)
         if failure:
             ti.xcom_push("return_value", xcom)
-            failure.link = page_url(ti)
+            failure.link = link
     if failure:
         raise failure
     return xcom

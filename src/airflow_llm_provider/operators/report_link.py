@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 XCOM_KEY = "report"
 URL_PREFIX = "/llm-reports"
 FILE_NAME = "_report.html"
+#: Below this folder of a destination, each try of a batch job keeps a report of its own.
+RUNS = "/_runs/"
+#: The attribute in which a task that has written a report holds its link.
+_LINK = "report_page"
 
 
 class ReportLink(BaseOperatorLink):
@@ -38,16 +42,18 @@ class ReportLink(BaseOperatorLink):
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         """Airflow asks as the task ends, in its process. A look-up of a missing XCom would log an error."""
-        has_report = getattr(operator, "has_report", False)  # Not on a mapped task that failed to expand.
-        return page_url(ti_key) if has_report else ""
+        return getattr(operator, _LINK, "")
 
 
 def base_url() -> str:
     return conf.get("api", "base_url", fallback="").rstrip("/")
 
 
-def page_url(ti: Any) -> str:
-    query = urlencode({"run_id": ti.run_id, "map_index": -1 if ti.map_index is None else ti.map_index})
+def page_url(ti: Any, report: StoredReport) -> str:
+    """Airflow deletes a task's XComs before each try, so the link itself says which try's report it means."""
+    _, is_kept, path = report.url.rpartition(RUNS)
+    task = {"run_id": ti.run_id, "map_index": -1 if ti.map_index is None else ti.map_index}
+    query = urlencode(task | ({"path": path} if is_kept else {}) | {"sha256": report.sha256}, safe="/")
     return f"{base_url()}{URL_PREFIX}/{quote(ti.dag_id)}/{quote(ti.task_id)}?{query}"
 
 
@@ -57,12 +63,12 @@ def task_url(ti: Any) -> str:
     return f"{base_url()}/dags/{quote(ti.dag_id)}/runs/{quote(ti.run_id, safe='')}/tasks/{quote(ti.task_id)}{mapped}"
 
 
-def push_report(task: ProviderOperator, context: Context, url: str, login: Login | None) -> None:
-    """Let the Dag's readers open the ``_report.html`` that this task has just written."""
+def push_report(task: ProviderOperator, context: Context, url: str, login: Login | None) -> str:
+    """Let the Dag's readers open the ``_report.html`` that this task has just written. Return its link."""
     from airflow_llm_provider.storage import Storage
 
     digest = hashlib.sha256(Storage(login).read(url)).hexdigest()
-    _push(task, context, StoredReport(url, login.conn_id if login else None, digest))
+    return _push(task, context, StoredReport(url, login.conn_id if login else None, digest))
 
 
 @contextlib.contextmanager
@@ -79,15 +85,14 @@ def linking_report(task: ProviderOperator, context: Context) -> Iterator[RunInfo
         yield dataclasses.replace(run, task_url=task_url(ti), on_report=written.append)
     except ProviderError as error:
         if written and not isinstance(error, Stopped):
-            _push(task, context, written[-1])
             # The exception is the last thing that Airflow logs.
-            error.args = (f"{error}\nThe report in Airflow: {page_url(ti)}",)
+            error.args = (f"{error}\nThe report in Airflow: {_push(task, context, written[-1])}",)
         raise
     if written:
-        _push(task, context, written[-1])
-        log.info("The report in Airflow: %s", page_url(ti))
+        log.info("The report in Airflow: %s", _push(task, context, written[-1]))
 
 
-def _push(task: ProviderOperator, context: Context, report: StoredReport) -> None:
+def _push(task: ProviderOperator, context: Context, report: StoredReport) -> str:
     context["ti"].xcom_push(XCOM_KEY, msgspec.structs.asdict(report))
-    task.has_report = True
+    setattr(task, _LINK, link := page_url(context["ti"], report))
+    return link

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from lm_eval.api import metrics
@@ -27,6 +27,8 @@ class HarnessScorer(Scorer):
 
     higher_is_better: bool
     is_perplexity: bool
+
+    needs_response: ClassVar[bool] = False
 
     @property
     def sign(self) -> int:
@@ -72,13 +74,10 @@ class Metrics:
             is_perplexity=aggregation in _PERPLEXITIES,
             gate=direction is not None and bool(in_group or not self._task.group),
         )
-        # As with our own scorers, a row without an answer is wrong, where the scale has a score for that.
-        is_share = scorer.higher_is_better and all(value is None or 0 <= value <= 1 for value, _ in weighted)
-        failed = [is_share and values is None for _, values in self._documents]
         sizes = Counter(subtask.task_name for subtask, _ in self._documents)
         by_subtask = in_group and not in_group.weight_by_size
         self.scorers.append(scorer)
-        self.columns[f"score_{name}"] = [0.0 if x else value for x, (value, _) in zip(failed, weighted, strict=True)]
+        self.columns[f"score_{name}"] = [value for value, _ in weighted]
         self.columns[f"weight_{name}"] = [
             weight / sizes[subtask.task_name] if by_subtask else weight
             for (subtask, _), (_, weight) in zip(self._documents, weighted, strict=True)

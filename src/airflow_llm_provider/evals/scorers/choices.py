@@ -90,8 +90,10 @@ class Choice(_ChoiceScorer):
         spelt_out = [index for index, each in enumerate(choices) if claim and extract.bare(each) == claim]
         if spelt_out and claim not in map(str.casefold, labels):
             return spelt_out[0]
-        label = choice(text, labels)
-        return None if label is None else labels.index(label)
+        if (label := choice(text, labels)) is None:
+            return None
+        index = labels.index(label)
+        return None if _may_be_an_initial(label, extract.marked(text) or text, choices[index : index + 1]) else index
 
 
 class MultipleChoice(_ChoiceScorer):
@@ -150,6 +152,16 @@ class Perplexity(Scorer):
 
     def weights(self, answers: Answers) -> list[float]:
         return [float(each or 0) for each in answers.column(f"{answers.prefix}completion_tokens", "perplexity")]
+
+
+def _may_be_an_initial(label: str, claim: str, own_text: list[str]) -> bool:
+    """The letter in "E. coli" or "A. Lincoln" is sure to be a label only if that option's own text follows it."""
+    letter, _, rest = claim.strip(" *\n").partition("\n")[0].partition(". ")
+    if letter != label or len(label) > 1 or not rest[:1].isalpha():
+        return False
+    if own_text:
+        return extract.bare(own_text[0]) not in extract.bare(rest) and (rest[0].islower() or len(rest.split()) == 1)
+    return rest[0].islower()
 
 
 def _usable_answers(cell: Any) -> list[Any]:

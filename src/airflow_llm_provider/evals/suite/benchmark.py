@@ -13,7 +13,7 @@ from airflow_llm_provider.evals.history import SCORES, History, SavedEval, last_
 from airflow_llm_provider.evals.judging import Scored
 from airflow_llm_provider.evals.pairing import input_columns
 from airflow_llm_provider.evals.reading import read_answers
-from airflow_llm_provider.evals.result import MAX_GROUPS, EvalResult
+from airflow_llm_provider.evals.result import MAX_GROUPS, check_columns
 from airflow_llm_provider.evals.scores import Scores
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.suite.definition import PROMPTS, definition, prompts_hash, settings_with_code
@@ -58,7 +58,9 @@ def score_benchmark(
         unknown = set() if PROMPTS in before else {PROMPTS, *alone.with_code}
         if changed := sorted(x for x in {*before, *now} - unknown if before.get(x) != now.get(x)):
             return Baseline(saved, changed=f"its definition has changed, in {', '.join(changed)}. {advice}")
-        found = read_baseline(storage, saved, alone.scored.spec, alone.scored.answers, alone.inputs)
+        found = read_baseline(
+            storage, saved, alone.scored.spec, alone.scored.answers, alone.scored.scores, alone.inputs
+        )
         few = found.pairing and too_few_pairs(found.pairing, spec.min_paired)
         return Baseline(saved, pairing=found.pairing, changed=f"{few} {advice}") if few else found
 
@@ -101,7 +103,7 @@ def _of_harness(spec: Eval, task: HarnessTask, jobs: Sequence[Job], planned: Pla
 
 def _scored(spec: Eval, answers: Answers, totals: Mapping[str, float | None]) -> Scored:
     # A fault must show here, where it costs one benchmark, and not once all are judged together.
-    EvalResult(spec, answers, {}, {}, None).check_columns()
+    check_columns(spec, answers)
     return Scored(spec, answers, {scorer.label: Scores.of(scorer, answers) for scorer in spec.scorer}, totals=totals)
 
 

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow_llm_provider.errors import InvalidJob, needs_extra
+from airflow_llm_provider.evals.answers import Answers, ColumnRoles
 from airflow_llm_provider.evals.history import History
 from airflow_llm_provider.evals.reading import MAX_ROWS
+from airflow_llm_provider.evals.result import check_columns
 from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.suite.spec import Entry, Planned, Suite, check_names, naming
 from airflow_llm_provider.job import Job
@@ -17,6 +19,9 @@ from airflow_llm_provider.planning import check_jobs
 from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.columns import find_column, require_column
+from airflow_llm_provider.sources.opening import Surroundings, open_source
+from airflow_llm_provider.sources.schemas import unify
+from airflow_llm_provider.sources.tables import read_table
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 
@@ -84,6 +89,7 @@ def _check_jobs(suite: Suite, plan: list[Planned], logins: Mapping[str, Login]) 
         if not entry.harness:
             with naming(name):
                 _check_scoring(suite.eval(entry, name), job, draft.plan.schema, draft.plan.rows)
+                _check_rows(suite.eval(entry, name), job, logins)
 
 
 def _check_scoring(spec: Eval, job: Job, source: pa.Schema, rows: int) -> None:
@@ -96,3 +102,24 @@ def _check_scoring(spec: Eval, job: Job, source: pa.Schema, rows: int) -> None:
         scorer.check(job.samples, has_expected=bool(spec.expected))
     if rows * job.samples > MAX_ROWS:
         raise InvalidJob(f"It has {rows * job.samples:,} rows, and an eval takes at most {MAX_ROWS:,}. Use a sample.")
+
+
+def _check_rows(spec: Eval, job: Job, logins: Mapping[str, Login]) -> None:
+    """Read the columns of ids, groups and clusters, and refuse what the eval would refuse."""
+    own = {
+        name
+        for name in (spec.id_column, spec.cluster_by, *spec.group_by)
+        if name and not name.startswith(job.column_prefix)
+    }
+    if not own:
+        return
+    storage = Storage(logins.get(job.source_conn_id or ""))
+    source = open_source(job.source, Surroundings(storage=storage, logins=logins, csv=job.csv, columns=own))
+    schema = unify((shard.name, source.describe(shard).schema) for shard in source.shards())
+    table = read_table(source, [find_column(name, schema) or name.partition(".")[0] for name in own])
+    roles = ColumnRoles(id=spec.id_column if spec.id_column in own else None)
+    answers = Answers(table, roles, str(source))
+    if not spec.sample_column:
+        answers.check_ids(repeats_allowed=spec.cluster_by == spec.id_column)
+    in_source = {"cluster_by": spec.cluster_by if spec.cluster_by in own else None}
+    check_columns(spec.model_copy(update={**in_source, "group_by": list(own.intersection(spec.group_by))}), answers)

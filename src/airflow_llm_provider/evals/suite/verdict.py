@@ -11,7 +11,8 @@ from airflow_llm_provider.evals.evaluation import conclude, log_scores
 from airflow_llm_provider.evals.gate import severity
 from airflow_llm_provider.evals.history import History
 from airflow_llm_provider.evals.judging import judge
-from airflow_llm_provider.evals.report.page import Panel, suite_page
+from airflow_llm_provider.evals.report.page import suite_page
+from airflow_llm_provider.evals.report.panel import Panel
 from airflow_llm_provider.evals.spec import Places
 from airflow_llm_provider.evals.suite.benchmark import Benchmark, earlier, score_benchmark
 from airflow_llm_provider.evals.suite.preparing import TaskLoader
@@ -39,7 +40,7 @@ def run(
     ran, reasons = _score_all(suite, plan, failures, storage, past)
     judged = dict(zip(ran, judge([each.scored for each in ran.values()]), strict=True))
 
-    benchmarks, sections, fails = dict[str, Summary](), [], False
+    benchmarks, panels, fails = dict[str, Summary](), [], False
     shared = {"as_of": past.as_of.isoformat(), "model": str(suite.engine.model)}
     for planned in plan:
         name, spec = planned["name"], suite.eval(suite.entries[planned["entry"]], planned["name"])
@@ -48,12 +49,12 @@ def run(
         if benchmark := ran.get(name):
             own |= {"definition": benchmark.definition, "truncated": benchmark.truncated}
             benchmarks[name] = judged[name].summary | own | {"notes": _notes(name, benchmark, past)}
-            sections.append(Panel(benchmarks[name], before, judged[name].result, benchmark.shown, name))
+            panels.append(Panel(benchmarks[name], before, judged[name].result, benchmark.shown, name))
             log.info("Benchmark %s:", name)
             log_scores(judged[name], benchmarks[name])
         else:
             benchmarks[name] = _without_scores(reasons[name], spec.alpha) | own
-            sections.append(Panel(benchmarks[name], before, None, name=name))
+            panels.append(Panel(benchmarks[name], before, None, name=name))
         log.info("%s: %s", name, benchmarks[name]["message"])
         fails |= judged[name].fails if benchmark else spec.on_regression != "warn"
 
@@ -68,13 +69,15 @@ def run(
         "alpha": suite.gate.alpha,
         "destination": suite.destination,
         "report": join(suite.destination, history.REPORT),
-        "baselines": {name: each.description() for name, each in past.others.items()},
+        "baselines": {
+            name: each.description() | {"gate": suite.place.baselines[name].gate} for name, each in past.others.items()
+        },
         "benchmarks": benchmarks,
         "notes": [*past.notes, *_left_out(benchmarks, past)],
     }
     summary["notes"] += [f"{name}: {note}" for name, each in benchmarks.items() for note in each["notes"]]
     tables = {benchmarks[name]["destination"]: each.result.scored_rows() for name, each in judged.items()}
-    history.save(storage, suite.destination, tables, suite_page(summary, sections), summary)
+    history.save(storage, suite.destination, tables, suite_page(summary, panels), summary)
     return conclude(summary, fails=fails)
 
 
@@ -110,7 +113,7 @@ def _without_scores(reason: str, alpha: float) -> Summary:
         "alpha": alpha,
         **dict.fromkeys(counts, 0),
         **{name: {} for name in ("scores", "groups", "baselines", "columns", "definition")},
-        **dict.fromkeys(("pairing", "baseline")),
+        **dict.fromkeys(("pairing", "baseline", "against")),
         "notes": [],
     }
 
@@ -146,6 +149,8 @@ def _message(benchmarks: Mapping[str, Summary], place: Places) -> str:
         x for x, each in passed.items() if (pairs := each["pairing"]) and pairs["changed"] + pairs["missing"]
     ]:
         parts.append(f"Some rows have changed or are missing, and weren't compared, in {_listed(partly)}.")
+    if failed := [x for x, each in passed.items() if each["failed"] or (each["baseline"] or {}).get("failed")]:
+        parts.append(f"Rows that failed in this run or in the baseline are left out, in {_listed(failed)}.")
     new = [name for name, each in passed.items() if not each["baseline"]]
     if new and place.baseline:
         parts.append(f"The baseline has no result for {_listed(new)}, so there is nothing to compare with there.")
