@@ -16,7 +16,7 @@ def evaluate(
     """Write the scored rows, the report and the summary, and return the summary.
 
     :param logins: The Connections that ``spec.conn_ids()`` names.
-    :param task: The ``dag_id``, ``task_id``, ``run_id``, ``url`` and any ``map_index`` of the Airflow task, for the report.
+    :param task: The ``dag_id``, ``task_id``, ``run_id``, ``url`` and any ``map_index`` of the Airflow task.
     :raises EvalGateFailed: After everything is written, if the gate fails the run.
     """
     with needs_extra("evals", "An eval"):

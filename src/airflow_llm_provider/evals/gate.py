@@ -26,7 +26,7 @@ class Metric:
     #: If rows failed, this is what the score would be if they had all been wrong, and if they had all been right.
     extremes: Sequence[float]
     comparison: Comparison | None
-    #: This is the comparison again. If failed rows may have biased that, they count against its change here.
+    #: If failed rows may have biased the comparison, this is another in which they count against its change.
     cautious: Comparison | None
     #: This share of the rows failed in the engine, or has no score.
     unmeasured: float
@@ -78,7 +78,6 @@ def decide(
     """
     gated = {each.scorer.label: each for each in metrics if each.scorer.gate}
     overall = holm({x: x.comparison.p_value for x in family if x.scorer.gate and x.comparison})
-    cautious = holm({x: _cautious_p_value(x) for x in overall})
     p_values = {name: overall[each] for name, each in gated.items() if each in overall}
     doubt = _Outcome("inconclusive", changed, True) if changed else None
     if pairing and not doubt and (few := too_few_pairs(pairing, options.min_paired)):
@@ -92,7 +91,7 @@ def decide(
             reason = "no gated score can be compared with the baseline. Start a new history, or name another baseline."
             change = _Outcome("inconclusive", reason)
         else:
-            change = doubt or _against_baseline(metric, overall.get(metric, 1), cautious.get(metric, 1), options.alpha)
+            change = doubt or _against_baseline(metric, overall.get(metric, 1), options.alpha)
         outcome = _worst(outage, change, _against_limits(metric) if limits else None)
         return outcome if outcome in (doubt, outage) else outcome._replace(reason=outcome.reason + _unread(metric))
 
@@ -131,10 +130,8 @@ def _worst(*outcomes: _Outcome | None) -> _Outcome:
     return min(filter(None, outcomes), key=lambda outcome: severity(outcome.verdict))
 
 
-def _cautious_p_value(metric: Metric) -> float:
-    comparison, cautious = metric.comparison, metric.cautious
-    agree = comparison and cautious and comparison.difference * cautious.difference > 0
-    return max(comparison.p_value, cautious.p_value) if comparison and cautious and agree else 1.0
+def _holds_despite_failures(comparison: Comparison, cautious: Comparison | None, alpha: float) -> bool:
+    return not cautious or (cautious.difference * comparison.difference > 0 and cautious.p_value <= alpha)
 
 
 def _outage(answers: Answers, pairing: Pairing | None, max_failed: float) -> _Outcome | None:
@@ -165,19 +162,21 @@ def _unread(metric: Metric) -> str:
     return f" It can read no answer in {formatting.rows(metric.unread)}{worse}. Such rows count as wrong."
 
 
-def _against_baseline(metric: Metric, p_value: float, cautious_p_value: float, alpha: float) -> _Outcome:
+def _against_baseline(metric: Metric, p_value: float, alpha: float) -> _Outcome:
     name, sign, comparison = metric.scorer.label, metric.scorer.sign, metric.comparison
     if comparison is None:
         score = formatting.score(metric.estimate.score if metric.estimate else None, metric.is_share)
         return _Outcome("passed", f"{name} is {score}.")
 
-    def dropped(found: Comparison | None) -> bool:
-        return found is not None and -sign * found.difference > metric.tolerance + 1e-12
+    def dropped(found: Comparison) -> bool:
+        return -sign * found.difference > metric.tolerance + 1e-12
 
     moved = f"{name} {_movement(comparison, p_value, metric.is_share)}"
-    if p_value <= alpha and cautious_p_value <= alpha and dropped(comparison) and dropped(metric.cautious):
+    own_alpha = alpha * comparison.p_value / p_value if p_value else alpha  # This is its share by Holm's method.
+    holds = _holds_despite_failures(comparison, metric.cautious, own_alpha)
+    if p_value <= alpha and holds and dropped(comparison) and dropped(metric.cautious or comparison):
         return _Outcome("regressed", f"{moved}.", True)
-    if p_value <= alpha and (cautious_p_value > alpha or dropped(comparison)):
+    if p_value <= alpha and (not holds or dropped(comparison)):
         reason = (
             f"{name} differs by {formatting.distance(comparison.difference, metric.is_share)} on the rows that were "
             "answered both times, but the rows that failed are unlike the rest, and could account for that."

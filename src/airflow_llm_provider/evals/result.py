@@ -85,7 +85,7 @@ class EvalResult:
     def _metric(self, name: str, scores: Scores) -> Metric:
         spec, scorer, every = self.spec, scores.scorer, np.arange(len(self.answers.questions))
         tolerance = spec.tolerance if scorer.tolerance is None else scorer.tolerance
-        comparison = cautious = self._compare(*self.compared[name]) if name in self.compared else None
+        comparison, cautious = self._compare(*self.compared[name]) if name in self.compared else None, None
         if self.pairing and comparison and comparison.difference:
             baseline, direction = self.baseline_scores[name], np.sign(comparison.difference)
             outage = is_outage(self.answers, self.pairing, spec.max_failed)

@@ -1,11 +1,10 @@
 """A report shows a card for each question that flipped, failed or was wrong."""
 
 import bisect
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -141,7 +140,8 @@ def _samples(scores: Scores, rows: Sequence[int]) -> str:
 
 def _alike(texts: list[str]) -> str:
     """Return the start that two long answers share."""
-    shared = os.path.commonprefix(texts) if len(texts) > 1 else ""
+    pairs = zip(*texts, strict=False) if len(texts) > 1 else ()
+    shared = texts[0][: sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))]
     return shared[: shared.rfind(" ", 0, -_LAST_WORDS) + 1 or -_LAST_WORDS] if len(shared) > _LONGEST_ALIKE else ""
 
 

@@ -67,7 +67,7 @@ class _StandIn(Asker):
     async def follow_up(self, request: Request, check: Check | None = None) -> Answer:
         self.asked.append(short_hash(request.prompt))
         reply = Answer(text="1", finish_reason="stop")
-        return check(reply) if check else reply
+        return await check(reply) if check else reply
 
     async def count_tokens(self, request: Request) -> Answer:
         return Answer(prompt_tokens=len(str(request.prompt).split()))
