@@ -243,3 +243,18 @@ def test_a_service_gets_four_stop_strings_and_the_text_is_cut_at_all_five(bench)
     with serving(reply) as service:
         run(bench, service, sampling={"stop": list("12345")})
     assert (bench.rows[0]["llm_response"], bench.rows[0]["llm_finish_reason"]) == ("one ", "stop")
+
+
+def test_a_page_that_stands_in_for_a_server_that_has_worked_is_waited_out(bench, caplog):
+    down_since = []
+
+    def down(prompt, *_):
+        if "Waiting for it to answer again" in caplog.text:
+            down_since.append(time.monotonic())
+        over = len(service.bodies) == 1 or (down_since and down_since[-1] - down_since[0] > 7)
+        return None if over else web.Response(text="<h1>Back soon</h1>")
+
+    prompts = bench.write(20)
+    with serving(down) as service:
+        run(bench, service, max_attempts=3)
+    bench.assert_answered(prompts)

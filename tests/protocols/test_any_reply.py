@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 from aiohttp import web
 
-from airflow_llm_provider.engines import TGI, VLLM, AzureML, LlamaCpp, OpenAICompatible, Transformers
+from airflow_llm_provider.engines import TGI, VLLM, Anthropic, AzureML, LlamaCpp, OpenAICompatible, Transformers
 from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed
 from airflow_llm_provider.types import Request
 from tests.support.clients import chat, completion, connected, listening
@@ -27,13 +27,14 @@ USAGE = {"prompt_tokens": 1, "completion_tokens": 2, "prompt_tokens_details": {"
 MESSAGE = {
     "content": [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "a"}],
     "refusal": None,
-    "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}}],
+    "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}, "extra_content": {"a": {"b": "c"}}}],
 }
 LOGPROBS = {"tokens": ["a", "b"], "token_logprobs": [-1, -2], "top_logprobs": [{"a": -1}, None]}
 CHOICE = {"message": MESSAGE, "delta": MESSAGE, "finish_reason": "stop", "logprobs": LOGPROBS, "error": None}
 REPLY = {"choices": [CHOICE], "usage": USAGE, "error": None, "count": 1}
 VECTORS = {"data": [{"index": 0, "embedding": "AACAPw=="}, {"index": 1, "embedding": [1.0]}], "usage": USAGE}
 DETAILS = {"finish_reason": "length", "generated_tokens": 1, "tokens": [{"text": "a", "logprob": -1}]}
+BLOCKS = [{"type": "thinking", "signature": "s"}, {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]
 ODD = [None, True, 0, -1, 2**64 - 1, 10**400, 1e300, float("nan"), "", "\ud83d", KEY, "AAA", "é", [], [None], {}]
 ODD += [{"message": KEY, "code": 429}, {"metadata": {"raw": 1}, "message": [KEY]}]
 
@@ -71,6 +72,7 @@ def mutated(value, chance):
         (LlamaCpp(model="m"), [Request("count_tokens", "a", {})], {"tokens": [1]}),
         (Transformers(model="m"), [chat("a")], REPLY),
         (TGI(model="m"), [completion("a", logprobs=True)], {"generated_text": "a", "details": DETAILS}),
+        (Anthropic(model="m"), [chat("a")], {"content": BLOCKS, "stop_reason": "tool_use", "usage": USAGE}),
         (AzureML(model="m"), [chat("a")], {"output": "a", "error": None}),
     ],
     ids=lambda value: getattr(value, "kind", ""),

@@ -185,6 +185,8 @@ class RequestQueue:
         """Take the next request, with any that can share its call. The list is empty if it is no longer wanted."""
         if not (first := self.waiting.popleft()).is_wanted():
             return []
+        if self.limits.batch == 1:
+            return [first]
         call, room = [first], _BATCH_CHARACTERS - len(first.request.prompt)
         while len(call) < self.limits.batch and self.waiting and not (first.alone or self.waiting[0].alone):
             request = self.waiting[0].request

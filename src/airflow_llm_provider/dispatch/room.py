@@ -16,13 +16,11 @@ class ReplyRoom:
     def __init__(self) -> None:
         #: The most that the answers to the requests in flight can take, by their sampling.
         self.reserved = 0
+        #: There is room while ``reserved`` is below this.
+        self.most: float = MOST_BYTES
         self._allowed = self._taken = 1.0
         self._sampling: Mapping[str, object] | None = None
         self._each = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self.reserved * max(_LEAST_SHARE, self._taken / self._allowed) >= MOST_BYTES
 
     def reserve(self, request: Request, count: int) -> int:
         """Make room for so many requests like this one, and return the bytes. The caller takes them off again."""
@@ -33,3 +31,4 @@ class ReplyRoom:
 
     def answered(self, reserved: int, taken: int) -> None:
         self._allowed, self._taken = self._allowed * _FADING + reserved, self._taken * _FADING + taken
+        self.most = MOST_BYTES / max(_LEAST_SHARE, self._taken / self._allowed)

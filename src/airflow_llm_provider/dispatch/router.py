@@ -37,15 +37,15 @@ class Router:
         in_flight += sum(self._send_returning(sender, sender in clear, in_flight) for sender in self.senders)
         burst_ends = in_flight + _BURST
         for queue in queues:
-            limit = queue.limits.max_concurrency
+            limit, room = queue.limits.max_concurrency, queue.room
             if up and not queue.ready_at:
                 queue.ready_at, queue.engine = time.monotonic(), up[0].replica.info
-            places = queue.in_flight if queue.room.is_full else sum(sender.window.size(limit) for sender in up)
+            places = sum(sender.window.size(limit) for sender in up) if room.reserved < room.most else queue.in_flight
             queue.set_capacity(min(places, limit or 1 << 30, self._sockets))
             while queue.waiting and in_flight < (limit or math.inf):
                 if not (free := [sender for sender in clear if sender.has_room(limit)]):
                     break
-                if queue.room.is_full:
+                if room.reserved >= room.most:
                     self._tell_of_large_answers(queue)
                     break
                 if in_flight == burst_ends:
@@ -60,7 +60,8 @@ class Router:
                 if home and home not in free:
                     home.returning.append(call[0])
                     continue
-                sender = call[0].group.replica = home or min(free, key=lambda sender: len(sender.calls))
+                sender = home or (free[0] if len(free) == 1 else min(free, key=lambda sender: len(sender.calls)))
+                call[0].group.replica = sender
                 if not self._send(sender, call):
                     queue.waiting.extendleft(reversed(call))
                     return

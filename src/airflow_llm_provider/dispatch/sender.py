@@ -48,7 +48,7 @@ class Sender:
         self.calls: dict[_Call, None] = {}
         #: Requests that wait for a place on this replica, because it has their prefix in its cache.
         self.returning: deque[QueuedRequest] = deque()
-        self._changed, self._pacer = changed, pacer
+        self._changed, self._pacer, self._loop = changed, pacer, asyncio.get_running_loop()
         self._progress_at = self._paused_until = 0.0
         self._warned_at: float | None = None
         self._streak = 0
@@ -69,7 +69,7 @@ class Sender:
         call = _Call(requests, queue, charge, queue.room.reserve(requests[0].request, len(requests)))
         self.calls[call] = None
         queue.in_flight += 1
-        call.task = asyncio.create_task(self._call(call, len(self.calls)))
+        call.task = self._loop.create_task(self._call(call, len(self.calls)))
 
     def cancel(self, queue: RequestQueue | None = None) -> None:
         """Cancel one queue's calls, or all."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -57,6 +56,7 @@ class Client(ABC):
         self._secrets = [endpoint.api_key, *endpoint.secrets]
         self._redactor = Redactor(self._secrets, endpoint.headers)
         self._unanswered_since = math.inf
+        self._last_name: str | None = None
 
     async def answer(self, requests: Sequence[Request]) -> list[Answer]:
         """Make one call, or raise ``RowFailed``, ``Overloaded`` or ``EngineRefused``. Only embeddings share a call.
@@ -172,15 +172,16 @@ class Client(ABC):
         """A server that we launched only repeats the name that we gave it, and its weights are known anyway."""
         if self.endpoint.launched or not isinstance(said, str):
             return None
-        return sys.intern((self._redactor.answer(said) or "")[:_LONGEST_NAME]) or None
+        return (self._redactor.answer(said) or "")[:_LONGEST_NAME] or None
 
     def _checked(self, answer: Answer) -> Answer:
         # Where no count is negative or too large, neither is their bitwise union.
         counts = (answer.prompt_tokens or 0) | (answer.completion_tokens or 0) | (answer.cached_tokens or 0)
         if not 0 <= counts | (answer.call_tokens or 0) <= _MAX_TOKENS:
             answer = _without_impossible_counts(answer)
-        if answer.model is not None:
-            answer = replace(answer, model=self._model_name(answer.model))
+        if answer.model is not None and answer.model != self._last_name:
+            self._last_name = self._model_name(answer.model)
+            answer = replace(answer, model=self._last_name)
         redact = self._redactor.answer
         text, reasoning, calls, error = answer.text, answer.reasoning, answer.tool_calls, answer.error
         if not (reasoning or calls or error or answer.message_fields) and redact(text) is text:

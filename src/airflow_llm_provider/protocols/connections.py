@@ -76,7 +76,7 @@ class Connections:
     async def read(self, reply: aiohttp.ClientResponse) -> bytes:
         """Read a reply's body in bounded memory, or raise ``RowFailed``. The body of an error is cut short instead."""
         content = reply.content
-        first = await content.readany()
+        first = content.read_nowait() if content.is_eof() else await content.readany()
         if content.at_eof():
             return first
         body = bytearray(first)
