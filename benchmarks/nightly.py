@@ -1,5 +1,6 @@
 """What a scheduled job saves: answers from earlier nights, one window for many jobs, and one order for many rows."""
 
+import asyncio
 import itertools
 import math
 import random
@@ -9,14 +10,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_llm_provider.checkpoint.journal import Page, encode_answers, make_segments, write_segments
-from airflow_llm_provider.checkpoint.plan import Provenance
+from airflow_llm_provider.checkpoint.journal import JournalEntry, encode_answers, journal_files, write_journal
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.planning import check_jobs, write_plans
-from airflow_llm_provider.planning.context import JobContext
-from airflow_llm_provider.planning.reading import read_parts
+from airflow_llm_provider.planning import open_jobs, plan_jobs, take_over
+from airflow_llm_provider.planning.caches import Caches
 from airflow_llm_provider.types import KEY_BYTES, Answer
-from airflow_llm_provider.working.reuse import Caches, Reuse
 from benchmarks.harness import FLOOR, OURS, PEERS, drive, job_for, measure, our_command, peer_command, simulated, stats
 from benchmarks.simulated import WORDS, long_tailed, write
 
@@ -93,12 +91,10 @@ def short_rows(folder, rows):
     return folder
 
 
-def planned(job):
-    (context,) = contexts = [JobContext(parse_jobs(job)[0], {})]
-    write_plans(contexts, check_jobs(contexts, {}))
-    return context, read_parts(
-        context.source, context.plan, context.mode(context.plan.schema), context.plan.parts.values()
-    )
+def begin(job):
+    model, (planned,) = asyncio.run(plan_jobs(open_jobs(parse_jobs(job), {})))
+    take_over(planned)
+    return model, planned, planned.render(planned.plan.parts.values())
 
 
 def answer_of(chance):
@@ -110,9 +106,9 @@ def big_cache(folder):
     chance, source = random.Random(0), short_rows(folder / "rows", 1_000_000)
     with simulated(slots=256) as url:
         job = job_for(url, source, folder / "out", answer_cache=str(folder / "cache"))
-        context, parts = planned(job)
-        cache = Caches(context.deployment()).open(context)
-        reuse = Reuse(context, context.plan, cache)
+        model, planned, parts = begin(job)
+        cache = Caches(model, writable=True).open(planned.job)
+        reuse = planned.reuse(cache)
         keys = [reuse.key(row.requests, 0) for part in parts for row in part.rows]
         held = chance.sample(keys, 950_000)
         for start in range(0, len(held), 19_000):
@@ -120,7 +116,7 @@ def big_cache(folder):
                 cache.add(key, answer_of(chance))
             cache.save()
         started = time.process_time()
-        cache = Caches(context.deployment()).open(context)
+        cache = Caches(model, writable=True).open(planned.job)
         assert sum(len(cache.find(keys[start : start + 8000])) for start in range(0, len(keys), 8000)) == 950_000
         yield "CPU seconds to look 1,000,000 rows up", OURS, time.process_time() - started
         del cache, reuse
@@ -135,14 +131,13 @@ def resume(folder):
     chance, source = random.Random(0), short_rows(folder / "rows", 2_000_000)
     with simulated(slots=256) as url:
         job = job_for(url, source, folder / "out")
-        context, parts = planned(job)
+        _, planned, parts = begin(job)
 
-        def page(rendered):
+        def entry(rendered):
             answers = {number: answer_of(chance) for number in range(len(rendered.rows)) if number % 10}
-            provenance = Provenance(context.plan.parts[rendered.name].stamp, rendered.digest, context.plan.engine_stamp)
-            return rendered.name, Page(provenance, msgspec.Raw(encode_answers(answers)))
+            return rendered.part.name, JournalEntry(planned.provenance(rendered), msgspec.Raw(encode_answers(answers)))
 
-        write_segments(context.destination, make_segments(map(page, parts)))
+        write_journal(planned.destination, journal_files(map(entry, parts)))
         found = measure(our_command(job, folder), limit=7200)
         assert math.isclose(stats(url)["rows"], 200_000, rel_tol=0.01)
     yield "peak MiB, resuming 2,000,000 rows at 90%", OURS, found["mib"]

@@ -13,12 +13,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_llm_provider.checkpoint.journal import Page, encode_answers, make_segments
+from airflow_llm_provider.checkpoint.journal import JournalEntry, encode_answers, journal_files, write_journal
 from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.planning import check_jobs, write_plans
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import check_jobs, take_over
 from airflow_llm_provider.reporting.report import RunReport
 from airflow_llm_provider.types import Answer, RowError
 
@@ -35,23 +34,22 @@ def journalled_job(folder, rows):
             writer.write_table(pa.table({"prompt": [f"row {row}" for row in range(start, min(rows, start + 50_000))]}))
     engine = {"kind": "openai", "model": "never-asked", "runtime": {"kind": "remote", "url": "http://127.0.0.1:9"}}
     (job,) = parse_jobs({"engine": engine, "source": folder / "in.parquet", "destination": folder / "out"})
-    context = JobContext(job, {})
-    write_plans([context], check_jobs([context], {}))
+    (planned,) = check_jobs([job], {})
+    take_over(planned)
 
-    def page(part):
+    def entry(part):
         answers = {number: answer(row) for number, row in enumerate(range(part.start, part.stop))}
-        return part.name, Page(Provenance(part.stamp, "", ""), msgspec.Raw(encode_answers(answers)))
+        return part.name, JournalEntry(Provenance(part.stamp, "", ""), msgspec.Raw(encode_answers(answers)))
 
-    for name, segment in make_segments(map(page, context.plan.parts.values())):
-        context.destination.write(name, msgspec.msgpack.encode(segment))
-    return context
+    write_journal(planned.destination, journal_files(map(entry, planned.plan.parts.values())))
+    return planned
 
 
 def main(rows):
     with tempfile.TemporaryDirectory() as folder:
-        context = journalled_job(Path(folder), rows)
+        planned = journalled_job(Path(folder), rows)
         began, processor = time.monotonic(), time.process_time()
-        RunReport([context]).write_job(context, EngineError("The engine died."))
+        RunReport([planned]).write_job(planned, EngineError("The engine died."))
         seconds, processor = time.monotonic() - began, time.process_time() - processor
         page = Path(folder, "out/_report.html").read_text()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10

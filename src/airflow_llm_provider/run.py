@@ -1,67 +1,79 @@
 """A whole run, top to bottom: check, plan, serve, ask, write, finish."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
+from airflow_llm_provider.checkpoint.counts import Counts
 from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.order import Item, item_for, sort_block
 from airflow_llm_provider.dispatch.queue import RequestGroup
+from airflow_llm_provider.errors import Paused, ProviderError
 from airflow_llm_provider.estimate import estimate_after_preview
 from airflow_llm_provider.job import InferenceOptions, Job
 from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.base import Prepared
-from airflow_llm_provider.planning import (
-    check_jobs,
-    deployment_for,
-    join_plans,
-    plan_after_upstream,
-    refuse_chains,
-    write_plans,
-)
-from airflow_llm_provider.planning.context import JobContext, raise_failures, watched
+from airflow_llm_provider.planning import OpenJob, PlannedJob, deployment_for, open_jobs, plan_job, plan_jobs, take_over
+from airflow_llm_provider.planning.caches import Caches
+from airflow_llm_provider.planning.chain import refuse_chains
+from airflow_llm_provider.planning.identity import LoadedModel
+from airflow_llm_provider.planning.joining import check_same_code, identify_as_planned, join_plan
+from airflow_llm_provider.planning.opened import Logins
+from airflow_llm_provider.reporting.outcome import Outcome, summaries_of
 from airflow_llm_provider.reporting.report import RunReport
-from airflow_llm_provider.reporting.summary import Summary
+from airflow_llm_provider.reporting.summary import Summary, summarise
 from airflow_llm_provider.threads import all_of, off_loop
-from airflow_llm_provider.types import Answer, Login, RunInfo
+from airflow_llm_provider.types import Answer, RunInfo
 from airflow_llm_provider.working.finish import finish
 from airflow_llm_provider.working.ledger import Ledger
-from airflow_llm_provider.working.pausing import summaries_of
 from airflow_llm_provider.working.turns import Turn, taking_turns
 from airflow_llm_provider.working.worker import answer_rows
 
-Logins = Mapping[str, Login]
+log = logging.getLogger(__name__)
 
 
 async def run(
-    jobs: Sequence[Job], logins: Logins, loaded: Dispatcher | None = None, *, info: RunInfo | None = None
+    jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | None = None, *, info: RunInfo | None = None
 ) -> list[Summary]:
     """Run the jobs on one load of their model. All are checked before it loads, and all run even if one fails.
 
-    :param loaded: A dispatcher whose model is loaded already, and is to stay so.
+    :param loaded: A model that is loaded already, and is to stay so.
     :param info: The Dag run or the command that this is a try of. By default it is a run of its own.
     """
-    contexts = _contexts(jobs, logins, info)
-    report = RunReport(contexts)
-    drafts = await watched(contexts, off_loop(check_jobs, contexts, logins, loaded.pool.deployment if loaded else None))
-    await watched(contexts, off_loop(write_plans, contexts, drafts))
-    summaries: dict[JobContext, Summary] = {}
+    with _opened(jobs, logins, info) as opened:
+        report = RunReport(opened)
+        model, plans = await plan_jobs(opened, loaded)
+        ledger = Ledger(opened)
+        for planned in filter(None, plans):
+            await _begin(planned, ledger, report)
+        ended = {one: asyncio.Future[Outcome]() for one in opened}
 
-    async def run_job(context: JobContext, turn: Turn) -> None:
-        with context.keeping_failure():
+        async def run_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> Summary:
             with turn:
-                await plan_after_upstream(context)
-                stats = await watched([context], answer_rows(context, turn))
-            summaries[context] = await off_loop(finish, context, [stats], report)
+                upstream = [await ended[other] for other in job.upstream]
+                if _have_results(job, upstream) and (planned := await plan_job(job, Caches(model, writable=False))):
+                    await _begin(planned, ledger, report)
+                if planned is None:
+                    return _skipped(job)
+                stats = await answer_rows(planned, turn)
+            return await off_loop(finish, planned, [stats], report)
 
-    dispatcher = loaded or Dispatcher(deployment_for(contexts, logins))
-    async with report.at_the_end():
-        async with taking_turns(dispatcher, Ledger(contexts), len(jobs), keep_engine=bool(loaded)) as turns:
-            await all_of(*map(run_job, contexts, turns))
-        return await _conclude(contexts, logins, summaries)
+        async def end_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> None:
+            ended[job].set_result(await _outcome(job, run_job(job, planned, turn), report))
+
+        dispatcher = loaded.dispatcher if loaded else Dispatcher(deployment_for(opened, model))
+        async with report.at_the_end():
+            async with taking_turns(dispatcher, model, ledger, len(jobs), keep_engine=bool(loaded)) as turns:
+                await all_of(*map(end_job, opened, plans, turns))
+            summaries = summaries_of([ended[one].result() for one in opened])
+            await estimate_after_preview(plans, summaries, model)
+            return summaries
 
 
 async def plan_shares(
@@ -69,11 +81,12 @@ async def plan_shares(
 ) -> tuple[list[str | None], list[int]]:
     """Do the first step of a group. Return the plans' ids, and the numbers of the workers that have work."""
     refuse_chains(jobs)
-    contexts = _contexts(jobs, logins, info)
-    drafts = await watched(contexts, off_loop(check_jobs, contexts, logins))
-    await watched(contexts, off_loop(write_plans, contexts, drafts, workers))
-    busy = {worker for context in contexts for worker, rows in enumerate(context.rows_left) if rows}
-    return [draft.plan.id if draft else None for draft in drafts], sorted(busy)
+    with _opened(jobs, logins, info) as opened:
+        _, plans = await plan_jobs(opened, workers=workers)
+        for planned in filter(None, plans):
+            await off_loop(take_over, planned, workers)
+    busy = {worker for planned in filter(None, plans) for worker, rows in enumerate(planned.rows_left(workers)) if rows}
+    return [planned.plan.id if planned else None for planned in plans], sorted(busy)
 
 
 async def work_share(
@@ -86,21 +99,29 @@ async def work_share(
     info: RunInfo | None = None,
 ) -> list[dict[str, Any]]:
     """Be one of a group's workers, and return what it did for each job."""
-    contexts = _contexts(jobs, logins, info)
-    await off_loop(join_plans, contexts, plan_ids)
-    done: dict[JobContext, RunStats] = {}
+    with _opened(jobs, logins, info) as opened:
+        plans, report = await _join(opened, plan_ids), RunReport(opened, worker=index)
+        model = await off_loop(identify_as_planned, opened[0], list(filter(None, plans)))
+        ledger, outcomes = Ledger(opened, index, workers), dict[OpenJob, Outcome]()
+        for planned in filter(None, plans):
+            report.expect(planned)
+            await ledger.expect(planned)
 
-    async def work(context: JobContext, turn: Turn) -> None:
-        with context.keeping_failure(), turn:
-            done[context] = await watched([context], answer_rows(context, turn, index, workers))
+        async def work(planned: PlannedJob | None, turn: Turn) -> dict[str, Any]:
+            with turn:
+                stats = await answer_rows(planned, turn, index, workers) if planned else RunStats()
+            return msgspec.json.decode(msgspec.json.encode(stats), type=dict)
 
-    ledger = Ledger(contexts, index, workers)
-    async with RunReport(contexts, worker=index).at_the_end():
-        async with taking_turns(Dispatcher(deployment_for(contexts, logins), workers), ledger, len(jobs)) as turns:
-            await all_of(*map(work, contexts, turns))
-        raise_failures(contexts)
-    await ledger.log_end()
-    return [msgspec.json.decode(msgspec.json.encode(done[context])) for context in contexts]
+        async def end_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> None:
+            outcomes[job] = await _outcome(job, work(planned, turn), report)
+
+        async with report.at_the_end():
+            dispatcher = Dispatcher(deployment_for(opened, model), workers)
+            async with taking_turns(dispatcher, model, ledger, len(jobs)) as turns:
+                await all_of(*map(end_job, opened, plans, turns))
+            done = summaries_of([outcomes[one] for one in opened])
+        await ledger.log_end()
+        return done
 
 
 async def finish_shares(
@@ -112,31 +133,75 @@ async def finish_shares(
     info: RunInfo | None = None,
 ) -> list[Summary]:
     """Do the last step of a group, given what each of its workers did."""
-    contexts = _contexts(jobs, logins, info)
-    await off_loop(join_plans, contexts, plan_ids)
-    summaries, report = {}, RunReport(contexts)
-    async with report.at_the_end():
-        for number, context in enumerate(contexts):
-            with context.keeping_failure():
-                stats = [msgspec.convert(done[number], RunStats) for done in by_worker]
-                summaries[context] = await off_loop(finish, context, stats, report)
-        return await _conclude(contexts, logins, summaries)
+    with _opened(jobs, logins, info) as opened:
+        plans, report = await _join(opened, plan_ids), RunReport(opened)
+
+        def finish_job(number: int) -> Summary:
+            if (planned := plans[number]) is None:
+                return _skipped(opened[number])
+            report.expect(planned)
+            check_same_code(planned)
+            return finish(planned, [msgspec.convert(done[number], RunStats) for done in by_worker], report)
+
+        async with report.at_the_end():
+            outcomes = [await _outcome(job, off_loop(finish_job, number), report) for number, job in enumerate(opened)]
+            summaries = summaries_of(outcomes)
+            await estimate_after_preview(plans, summaries)
+            return summaries
 
 
-def _contexts(jobs: Sequence[Job], logins: Logins, info: RunInfo | None) -> list[JobContext]:
-    info = info or RunInfo.new()
-    return [JobContext(job, logins, info) for job in jobs]
+@contextlib.contextmanager
+def _opened(jobs: Sequence[Job], logins: Logins, info: RunInfo | None) -> Iterator[list[OpenJob]]:
+    opened = open_jobs(jobs, logins, info)
+    try:
+        yield opened
+    finally:  # Threads that the run has left behind stop retrying.
+        for storage in (storage for one in opened for storage in (one.inputs, one.outputs)):
+            storage.give_up()
 
 
-async def _conclude(contexts: list[JobContext], logins: Logins, finished: dict[JobContext, Summary]) -> list[Summary]:
-    summaries = summaries_of(contexts, finished)
-    await estimate_after_preview(contexts, logins, summaries)
-    return summaries
+async def _join(opened: Sequence[OpenJob], plan_ids: Sequence[str | None]) -> list[PlannedJob | None]:
+    return [await off_loop(join_plan, one, plan_id) for one, plan_id in zip(opened, plan_ids, strict=True)]
+
+
+async def _begin(planned: PlannedJob, ledger: Ledger, report: RunReport) -> None:
+    await off_loop(take_over, planned)
+    report.expect(planned)
+    await ledger.expect(planned)
+
+
+def _have_results(job: OpenJob, upstream: Sequence[Outcome]) -> bool:
+    """Say whether the jobs that this one reads have left it results. If one hasn't finished, this one can't."""
+    for other in upstream:
+        cause = f"It was not run, because it reads the results of {other.opened.job.label}, which"
+        if isinstance(other.error, Paused):
+            raise Paused(f"{cause} has paused.", summarise(job.job, Counts(), []) | {"paused": True, "rows_left": None})
+        if other.error:
+            failure = ProviderError(f"{cause} failed.")
+            failure.retryable = other.error.retryable
+            raise failure
+    return any(isinstance(other.result, dict) and "job_skipped" not in other.result for other in upstream)
+
+
+def _skipped(job: OpenJob) -> Summary:
+    return summarise(job.job, Counts(), []) | {"job_skipped": True}
+
+
+async def _outcome(job: OpenJob, work: Awaitable[Summary], report: RunReport) -> Outcome:
+    """Keep a job's failure as its outcome, so that the task's other jobs can still run."""
+    try:
+        return Outcome(job, await work)
+    except ProviderError as error:
+        if not isinstance(error, Paused):
+            log.info("There is a failure in %s: %s", job.job.label, str(error).partition("\n")[0])
+        report.failed(job, error)
+        return Outcome(job, error)
 
 
 async def generate(dispatcher: Dispatcher, options: InferenceOptions, prompts: Sequence[Any]) -> list[Answer]:
     """Answer prompts that are in memory, with a job's order, window, retries and restarts."""
     mode = options.make_mode(pa.schema({"prompt": pa.string()}))
+    mode.for_caller = True
     rows = [mode.prepare({"prompt": prompt})[0] for prompt in prompts]
     answers = {number: row for number, row in enumerate(rows) if isinstance(row, Answer)}
     prepared = [(number, row) for number, row in enumerate(rows) if isinstance(row, Prepared)]

@@ -7,6 +7,7 @@ import itertools
 import pyarrow as pa
 import pytest
 
+from airflow_llm_provider.checkpoint.row_asker import RowAsker
 from airflow_llm_provider.dispatch.queue import RequestGroup, RequestQueue
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import RowFailed
@@ -14,7 +15,6 @@ from airflow_llm_provider.job import InferenceOptions
 from airflow_llm_provider.modes.asker import WouldAsk
 from airflow_llm_provider.testing import run_steps
 from airflow_llm_provider.types import Answer, EngineInfo, RowError, ToolCall
-from airflow_llm_provider.working.row_asker import RowAsker
 
 
 class Stored:
@@ -37,7 +37,7 @@ class Stored:
     def add_call(self, request, key, row_id, answer):
         self.calls[key, row_id] = answer
 
-    def add_to_cache(self, request, key, answer, engine):
+    def add_to_cache(self, request, key, answer):
         self.cached.append(request.mode)
 
     def run(self, text="one two", *, replay=False, **arguments):

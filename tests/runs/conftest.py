@@ -7,7 +7,7 @@ from tests.support.jobs import MODEL, Fake
 def fake_server(tmp_path_factory):
     """A fake engine that a module's tests share, since each start takes a while."""
     fake = Fake(tmp_path_factory.mktemp("fake"))
-    with fake.remote(delay=0.02) as url:
+    with fake.remote(delay=0.02, names=MODEL) as url:
         fake.as_engine = {"kind": "vllm", "model": MODEL, "revision": "one", "runtime": {"kind": "remote", "url": url}}
         yield fake
 

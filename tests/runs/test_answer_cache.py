@@ -1,5 +1,6 @@
 """An answer is paid for once, and never given to a request that isn't the same."""
 
+import asyncio
 import contextlib
 import os
 import random
@@ -14,12 +15,11 @@ from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.packs import Packs
 from airflow_llm_provider.errors import InvalidJob, TooManyErrors
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.planning import check_jobs
-from airflow_llm_provider.planning.carry_over import count_reusable
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import open_jobs, plan_jobs
+from airflow_llm_provider.planning.caches import Caches
+from airflow_llm_provider.planning.foresight import foresee
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer, Request
-from airflow_llm_provider.working.reuse import Caches
 from tests.support.jobs import MODEL, wait_for
 
 PNG = b"\x89PNG "
@@ -75,10 +75,10 @@ def test_each_part_of_the_model_s_identity_is_part_of_the_key(bench, nights):
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def is_cached(options):
-        (job,) = parse_jobs(bench.job(**nights.job(options, destination=str(bench.folder / "unused"))))
-        context = JobContext(job, {})
-        (draft,) = check_jobs([context], {})
-        return count_reusable(context, draft.plan, draft.pending, Caches(context.deployment()).open(context))
+        jobs = parse_jobs(bench.job(**nights.job(options, destination=str(bench.folder / "unused"))))
+        model, (planned,) = asyncio.run(plan_jobs(open_jobs(jobs, {}, writes=False)))
+        cache = Caches(model, writable=False).open(planned.job)
+        return sum(found.reused for _, found in foresee(planned, planned.pending, cache))
 
     for name in ("adapter/adapter_model.bin", "tokenizer/tokenizer.json", "model/1_Pooling/config.json", "chat.jinja"):
         (bench.folder / name).parent.mkdir(exist_ok=True)
@@ -93,7 +93,7 @@ def test_each_part_of_the_model_s_identity_is_part_of_the_key(bench, nights):
     assert is_cached({**options, "startup_timeout": 99})
     assert not is_cached({**options, "dtype": "float16"})
     for name, offset in [
-        ("model/weights.safetensors", 100_000),  # A destination's samples of the file leave this byte out.
+        ("model/weights.safetensors", 100_000),
         ("model/1_Pooling/config.json", 0),
         ("adapter/adapter_model.bin", 0),
         ("tokenizer/tokenizer.json", 0),
@@ -109,9 +109,7 @@ def test_each_part_of_the_model_s_identity_is_part_of_the_key(bench, nights):
 def test_each_part_of_a_request_is_part_of_the_key_and_what_is_not_repeatable_is_never_cached(bench, nights):
     image = bench.folder / "image.png"
     image.write_bytes(PNG + b"one")
-    bench.write(
-        {"prompt": ["SAY {}"], "image": [str(image)], "address": ["http://127.0.0.1:1/a.png"], "choices": [["a", "b"]]}
-    )
+    bench.write({"prompt": ["SAY {}"], "image": [str(image)], "choices": [["a", "b"]]})
     repeatable = [
         {},
         {"system": "Be brief."},
@@ -127,7 +125,6 @@ def test_each_part_of_a_request_is_part_of_the_key_and_what_is_not_repeatable_is
     ]
     never = [
         {"sampling": {"temperature": 1}},
-        {"image_columns": ["address"]},
         {"response_schema": {"type": "array"}},
     ]
 

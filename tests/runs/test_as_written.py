@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from airflow_llm_provider.errors import InvalidJob, StorageError, WouldMixResults
 from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.planning import check_jobs
-from airflow_llm_provider.planning.context import JobContext
-from airflow_llm_provider.planning.reading import read_parts
 from airflow_llm_provider.sources.files import FileSource
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer
@@ -29,14 +27,14 @@ def write(bench, name, content):
 
 
 def plan_of(bench, **arguments):
-    context = JobContext(parse_jobs(bench.job(max_error_rate=1, **arguments))[0], {})
-    return context, check_jobs([context], {})[0].plan
+    (planned,) = check_jobs(parse_jobs(bench.job(max_error_rate=1, **arguments)), {})
+    return planned, planned.plan
 
 
 def prompts_of(bench, **arguments):
     """Return what each row would send, or the kind of its error."""
-    context, plan = plan_of(bench, **arguments)
-    parts = [next(read_parts(context.source, plan, context.mode(plan.schema), [part])) for part in plan.parts.values()]
+    planned, plan = plan_of(bench, **arguments)
+    parts = [next(planned.render([part])) for part in plan.parts.values()]
     rows = [row for part in parts for row in part.rows]
     return [row.error.kind if isinstance(row, Answer) else row.requests[0].prompt for row in rows]
 
@@ -133,9 +131,12 @@ def test_sharegpt_turns_in_parquet_get_their_roles(bench):
     assert prompts_of(bench, prompt="${conversations}", mode="embedding")[0].startswith('[{"from": "system"')
 
 
-def test_a_title_above_a_csv_header_is_proved_by_a_template_or_a_function(bench):
+def test_a_title_above_a_csv_header_is_proved_only_by_a_column_that_the_job_names(bench):
     write(bench, "a.csv", "Reviews\nname,text\nAl,Hi\n")
-    assert prompts_of(bench, prompt="${text}") == prompts_of(bench, prompt=lambda row: row["text"]) == [HI]
+    function = {"prompt": lambda row: row["text"]}
+    assert prompts_of(bench, prompt="${text}") == prompts_of(bench, **function, csv={"skip_rows": 1}) == [HI]
+    with pytest.raises(InvalidJob, match="skip_rows"):
+        prompts_of(bench, **function)
 
 
 def test_an_odd_value_from_a_function_is_sent_or_is_that_rows_error(bench):

@@ -14,11 +14,10 @@ from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import Paused, ProviderError
 from airflow_llm_provider.estimate import estimate
 from airflow_llm_provider.estimate.backlog import Backlog
-from airflow_llm_provider.estimate.figures import Estimate, describe
+from airflow_llm_provider.estimate.figures import JobEstimate, describe
 from airflow_llm_provider.estimate.pace import Timed, seconds_per_row
 from airflow_llm_provider.estimate.sample import Cost
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.runtimes import Replica, Runtime
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support.jobs import MODEL
@@ -51,8 +50,7 @@ class QueuedReplica(Replica):
 
 
 def estimated(arguments, rows):
-    contexts = [JobContext(job, {}) for job in parse_jobs(arguments)]
-    return run_until_stopped(estimate(contexts, {}, rows, None), Stop())
+    return run_until_stopped(estimate(parse_jobs(arguments), {}, rows, None), Stop())
 
 
 def tokens_in(said):
@@ -81,7 +79,7 @@ def test_it_says_how_many_workers_meet_a_time():
     )
 
     def said(within, cost=cost, own_engine=True):
-        whole = Estimate("out", Backlog(100_000, 100, to_ask=100_000), cost)
+        whole = JobEstimate("out", Backlog(100_000, 100, to_ask=100_000), cost)
         return describe([whole], within=within, budget=3_000_000, own_engine=own_engine)
 
     assert said(7200).splitlines()[3:] == [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_llm_provider.errors import TooManyErrors
+from airflow_llm_provider.errors import TooManyErrors, WouldMixResults
 
 
 def test_rows_that_moved_or_changed_only_in_an_unused_column_keep_their_answers(bench):
@@ -52,4 +52,6 @@ def test_nothing_is_carried_over_once_a_file_that_the_engine_loads_has_changed(b
     bench.run(engine=engine)
     template.write_text("two")
     bench.write({"prompt": ["a"], "stock": [2]})
-    assert bench.run(engine=engine, overwrite="inputs")["reused"] == 0
+    with pytest.raises(WouldMixResults, match=r"chat\.jinja was"):
+        bench.run(engine=engine, overwrite="inputs")
+    assert bench.run(engine=engine, overwrite=True)["reused"] == 0

@@ -99,9 +99,10 @@ def test_a_retry_renews_no_budget_and_a_clear_does(bench, fake_server, remote_jo
         assert 20 <= len(fake_server.prompts) < 20 + 4
         assert (summary["paused"], summary["rows_left"]) == (True, 40 - len(fake_server.prompts))
         assert (bench.succeeded, first["outlet_events"]) == (False, {})
-    assert [one.stats.paid_tokens for one in read_tries(destination(bench))] == [len(fake_server.prompts) * ROW, 0]
-    assert describe_status(destination(bench)).startswith("Paused")
-    with pytest.raises(InvalidInput, match="has paused, so rows are missing"):
+    # The probe of a remote server is billed too, here for three tokens.
+    assert [one.stats.paid_tokens for one in read_tries(destination(bench))] == [len(fake_server.prompts) * ROW + 3, 0]
+    assert describe_status(destination(bench)).text.startswith("Paused")
+    with pytest.raises(InvalidInput, match="hasn't finished"):
         bench.run(source=str(bench.destination), destination=str(bench.folder / "next"), if_empty="skip")
 
     task.outlets = []
@@ -169,7 +170,7 @@ def test_workers_share_a_budget_and_tell_of_the_whole_job(bench, fake_server, re
         done = list(pool.map(lambda index: wait(work_share(jobs, {}, plans, index, 3, info=info)), busy[:2]))
     asked = len(fake_server.prompts)
     assert 120 <= asked < 160
-    assert "Worker 3 of 3: not started, 100 rows left" in describe_status(destination(bench))
+    assert "Worker 3 of 3: not started, 100 rows left" in describe_status(destination(bench)).text
     done.append(wait(work_share(jobs, {}, plans, 2, 3, info=info)))
     assert "Worker 3 of 3 has 100 of the 300 rows" in caplog.text
     assert caplog.messages[-1].startswith(

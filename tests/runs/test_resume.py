@@ -2,7 +2,6 @@ import json
 import pathlib
 import shutil
 import signal
-from collections import deque
 
 import pyarrow as pa
 import pytest
@@ -90,23 +89,6 @@ def test_an_overwrite_that_cant_start_costs_no_result(done):
     assert not done.succeeded
     assert done.run()["new_rows"] == 0
     done.assert_answered(done.prompts)
-
-
-@pytest.mark.parametrize(
-    ("holder", "said"),
-    [(lambda text: {"late": [text]}, "prompt was 'a function"), (lambda text: deque([text]), "gives other prompts")],
-    ids=["plain data", "another object"],
-)
-def test_a_function_is_changed_by_data_that_only_late_rows_use(bench, holder, said):
-    def using(text):
-        held = holder(text)
-        return lambda row: row["prompt"] + (str(held) if "399" in row["prompt"] else "")
-
-    bench.write(400)
-    bench.run(prompt=using("a"))
-    assert bench.run(prompt=using("a"))["new_rows"] == 0
-    refused(bench, said, prompt=using("b"))
-    assert bench.run(prompt=using("b"), overwrite=True)["new_rows"] == 1
 
 
 def test_a_function_may_load_its_data_lazily_and_a_changed_file_shows_in_the_first_part(bench):

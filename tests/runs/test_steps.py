@@ -57,7 +57,7 @@ def test_a_changed_function_is_a_changed_job_and_pays_only_for_the_calls_that_di
     bench.run(steps=twice)
     assert [row["llm_response"] for row in bench.rows] == list(map(both, prompts))
     assert bench.run(steps=twice)["new_rows"] == 0
-    with pytest.raises(WouldMixResults, match=r"steps\.function was"):
+    with pytest.raises(WouldMixResults, match=r":0 asked .*\nand would now ask 'a.parquet row 0 else answer"):
         bench.run(steps=changed)
     bench.fake.forget()
     bench.run(steps=changed, overwrite=True)

@@ -11,6 +11,8 @@ from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import EvalGateFailed, InvalidInput, WouldMixResults
 from airflow_llm_provider.evals import Eval, evaluate
 from airflow_llm_provider.hooks import EngineHook
+from airflow_llm_provider.job import parse_engine
+from airflow_llm_provider.planning.fingerprint import engine_stamp
 from tests.stored.cases_628212e import CASES, COMMIT, EVAL, NIGHTS, ON_DISK, ON_S3, UNFINISHED, UNSERVED, length
 from tests.stored.support import (
     MODEL,
@@ -34,8 +36,8 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def rerun(stored, fake, monkeypatch):
     """Run a case's job again, by default on a copy in the current folder, whose shards all have new stamps."""
-    # A run that needed this Connection's server would be refused, since 0 is no port.
-    monkeypatch.setenv("AIRFLOW_CONN_SERVER", json.dumps({"conn_type": "llm", "host": "http://127.0.0.1:0"}))
+    # Nothing listens there, so a run that needed this server would fail.
+    monkeypatch.setenv("AIRFLOW_CONN_SERVER", json.dumps({"conn_type": "llm", "host": "http://127.0.0.1:9"}))
     shutil.copytree(stored / "model", "model")
     shutil.copy(stored / "photo.png", ".")
     fake.let_go()
@@ -46,8 +48,10 @@ def rerun(stored, fake, monkeypatch):
     return rerun
 
 
-# A rerun would fetch the image on the web that a row of `image_addresses` names, so that case is only opened.
-@pytest.mark.parametrize("name", [name for name in ON_DISK if name not in (*UNFINISHED, "image_addresses")])
+# Two cases are only opened. A rerun would fetch an image on the web for one, and list a bucket for the other.
+@pytest.mark.parametrize(
+    "name", [name for name in ON_DISK if name not in (*UNFINISHED, "image_addresses", "jetstream")]
+)
 def test_a_finished_destination_is_whole_and_starts_no_engine(name, stored, rerun, fake):
     copy(stored / "disk" / name)
     assert rerun(name)["new_rows"] == 0
@@ -56,12 +60,10 @@ def test_a_finished_destination_is_whole_and_starts_no_engine(name, stored, reru
 
 
 @pytest.mark.parametrize("name", UNSERVED)
-def test_the_digest_of_an_engines_settings_stays(name, stored, rerun):
+def test_the_digest_of_an_engines_settings_stays(name, stored):
     """The other engines show this by a refused row, which isn't asked again. A random suffix follows the digest."""
-    copy(stored / "disk" / name)
-    digest = read_json("out/_plan.json")["settings"].partition("-")[0]
-    rerun(name)
-    assert read_json("out/_plan.json")["settings"].partition("-")[0] == digest
+    digest = read_json(stored / "disk" / name / "out/_plan.json")["settings"].partition("-")[0]
+    assert engine_stamp(parse_engine(CASES[name].engine)) == digest
 
 
 @pytest.mark.parametrize("name", UNFINISHED)
@@ -74,13 +76,13 @@ def test_an_unfinished_destination_asks_only_for_what_is_missing(name, stored, r
 
 @pytest.mark.parametrize("name", ON_S3)
 def test_while_the_stamps_match_a_finished_shard_is_not_read(name, stored, rerun, fake, lake):
-    """Every run reads the first shard, to check the prompt. The second is read only if it has rows to ask for."""
+    """Every run reads the first shard, to check the prompt. The second is read for rows to ask, or for a function."""
     lake.upload(stored / "s3" / name, name)
     lake.upload(stored / "model", "model")
     rerun(name, f"s3://lake/{name}")
     missing = list(CASES[name].missing)
     assert (fake.prompts, bool(fake.starts)) == (missing, bool(missing))
-    assert lake.was_read(lake.keys(f"{name}/in/")[1]) == bool(missing)
+    assert lake.was_read(lake.keys(f"{name}/in/")[1]) == (bool(missing) or name == "prompt_function")
     expected = stored / "resumed" / name if missing else stored / "s3" / name / "out"
     assert_same_result(lake.download(f"{name}/out", Path("out")), expected)
 

@@ -5,7 +5,6 @@ the answer again, so nothing that is in use is ever removed, and no file has to 
 """
 
 import logging
-from collections.abc import Callable
 from datetime import UTC, date, datetime
 
 from airflow_llm_provider.checkpoint.lookup import ANSWERS, answer_pairs
@@ -16,11 +15,15 @@ from airflow_llm_provider.types import Answer
 
 log = logging.getLogger(__name__)
 
-_RENEWED_AT_ONCE = 32 << 20
+_RENEWED_AT_ONCE, _MOST_UNSAVED_BYTES = 32 << 20, 128 << 20
 
 
 class AnswerCache(Packs):
-    """:param model_is_unchanged: Says whether the model's files are still those that ``model`` is the digest of."""
+    """One model's answers in a cache.
+
+    :param model: The digest of the model and of the program that serves it, which names the packs.
+    :param keyed_by: The digest of the model that goes into the answers' keys.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class AnswerCache(Packs):
         model: str,
         days: int,
         *,
-        model_is_unchanged: Callable[[], bool] = lambda: True,
+        keyed_by: str = "",
         today: date | None = None,
     ) -> None:
         super().__init__(storage, url, model)
@@ -38,7 +41,7 @@ class AnswerCache(Packs):
         # Packs are merged only with those that expire on the same day, so few such days are used.
         step = max(1, days // 2)
         self._needed, self._expires = (date.fromordinal(day).isoformat() for day in (needed, needed + -needed % step))
-        self._model_is_unchanged = model_is_unchanged
+        self.keyed_by = keyed_by
         #: For each pack that expires too soon, a flag for each row that has been written again.
         self._renewed: dict[Pack, bytearray] = {}
         self._renewed_bytes = 0
@@ -48,12 +51,18 @@ class AnswerCache(Packs):
     def expiry(self) -> str:
         return self._expires
 
+    def add(self, key: bytes, answer: Answer) -> None:
+        """Hold an answer for the next ``save``, unless so many wait for a slow store that the cache is let go."""
+        if self.writable and self.unsaved_bytes > _MOST_UNSAVED_BYTES:
+            self.writable = False
+            log.warning("This run adds no more answers to the cache %s, whose store doesn't keep up.", self.url)
+        if self.writable:
+            super().add(key, answer)
+
     def save(self) -> None:
         """Save what was added. The results matter more than the cache, so a failure is only a warning."""
         with self._saving:
             try:
-                if self.writable and self._unsaved and not self._model_is_unchanged():
-                    raise StorageError("The model's files have changed since this run began.")
                 if self.writable:
                     super().save()
             except StorageError as error:

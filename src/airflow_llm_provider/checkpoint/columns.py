@@ -2,8 +2,7 @@
 
 import pyarrow as pa
 
-from airflow_llm_provider.checkpoint.counts import row_id
-from airflow_llm_provider.checkpoint.plan import Part
+from airflow_llm_provider.checkpoint.plan import Part, row_id
 from airflow_llm_provider.checkpoint.row_keys import RowKeys
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.job import Job

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import msgspec
 
+from airflow_llm_provider.checkpoint.plan import row_id
 from airflow_llm_provider.errors import InvalidJob, TooManyErrors
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.types import TRANSIENT_KINDS, Answer, RowError
@@ -24,6 +25,10 @@ class Counts(msgspec.Struct, omit_defaults=True):
     #: For each kind of error: the number of rows, and one row's id with its message.
     errors: dict[str, int] = {}
     examples: dict[str, str] = {}
+    #: The answers that hold no text.
+    empty: int = 0
+    #: The names under which a remote server answered.
+    models: set[str] = set()
 
     @property
     def failed(self) -> int:
@@ -39,27 +44,39 @@ class Counts(msgspec.Struct, omit_defaults=True):
 
     def count(self, answer: Answer, shard: str, row: int) -> None:
         self.rows += 1
-        self.prompt_tokens += answer.prompt_tokens or 0
+        self.prompt_tokens += (answer.prompt_tokens or 0) + (answer.call_tokens or 0)
         self.completion_tokens += answer.completion_tokens or 0
         self.truncated += answer.input_truncated
         if answer.finish_reason == "length":
             self.cut_off += 1
         elif answer.finish_reason == "skipped":
             self.skipped += 1
+        if answer.model:
+            self.models.add(answer.model)
+        self.empty += is_empty(answer)
         if error := answer.error:
             self.errors[error.kind] = self.errors.get(error.kind, 0) + 1
             self.examples.setdefault(error.kind, f"{row_id(shard, row)}: {error.message[:400]}")
 
     def add(self, other: "Counts") -> None:
-        for name in ("rows", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens"):
+        for name in ("rows", "skipped", "cut_off", "truncated", "empty", "prompt_tokens", "completion_tokens"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for kind, count in other.errors.items():
             self.errors[kind] = self.errors.get(kind, 0) + count
         self.examples = other.examples | self.examples
+        self.models |= other.models
 
     def explain_errors(self) -> str:
         by_count = sorted(self.errors.items(), key=lambda entry: -entry[1])
         return "\n".join(f"  {count:,} {kind}, such as {self.examples[kind]}" for kind, count in by_count)
+
+
+def is_empty(answer: Answer) -> bool:
+    """Say whether a reply that is no error holds nothing at all."""
+    if (answer.text and not answer.text.isspace()) or answer.error or answer.finish_reason == "skipped":
+        return False
+    others = (answer.tool_calls, answer.logprobs, answer.embedding, answer.loglikelihoods, answer.scores)
+    return not any(others) and answer.score is None
 
 
 def total(counts: Iterable[Counts]) -> Counts:
@@ -110,7 +127,3 @@ class FirstRows:
                     f"The steps function has failed in the same way on each of the first {_FIRST_ROWS} rows. "
                     f"{error.message}\nMend it. If these rows are meant to fail, set max_error_rate to 0.5."
                 )
-
-
-def row_id(shard: str, row: int) -> str:
-    return f"{shard}:{row}"

@@ -1,8 +1,8 @@
-"""The destination folder. There are no locks: before each change a run checks that the plan is still its own."""
+"""The destination folder. There are no locks: around each change a run checks that the plan is still its own."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from airflow_llm_provider.checkpoint.counts import Counts
 from airflow_llm_provider.checkpoint.packs import Packs
-from airflow_llm_provider.checkpoint.plan import FORMAT_VERSION, PART_NAME, PLAN_VERSION, Plan, Provenance
+from airflow_llm_provider.checkpoint.plan import FORMAT_VERSION, PART_NAME, RESULTS_VERSION, Plan, Provenance
 from airflow_llm_provider.checkpoint.row_keys import RowKeys
 from airflow_llm_provider.errors import InvalidInput, NotFound, PlanReplaced
 from airflow_llm_provider.storage import Entry, Storage, join
@@ -20,8 +20,8 @@ from airflow_llm_provider.types import Answer
 T = TypeVar("T")
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_plan.json", "_manifest.json", "_report.html", "_SUCCESS"
-CALLS = "_calls"
-_LARGE_PART = 64 << 20
+CALLS, COPIES = "_calls", "_source"
+_ROW_GROUP_BYTES = 64 << 20
 #: This file is there from when a run pauses until the job is finished.
 PAUSED = "_PAUSED"
 _FOOTER_KEY, _ROW_KEYS_KEY = b"airflow_llm_provider", b"airflow_llm_provider.rows"
@@ -30,7 +30,7 @@ _FOOTER_KEY, _ROW_KEYS_KEY = b"airflow_llm_provider", b"airflow_llm_provider.row
 class Footer(msgspec.Struct, frozen=True, kw_only=True):
     """What a part says of itself in its Parquet metadata."""
 
-    format_version: int = 2
+    format_version: int = RESULTS_VERSION
     provenance: Provenance = msgspec.field(name="seal")
     counts: Counts
 
@@ -38,17 +38,18 @@ class Footer(msgspec.Struct, frozen=True, kw_only=True):
 def encode_part(table: pa.Table, footer: Footer, keys: RowKeys) -> bytes:
     """Return the bytes of a part's Parquet file."""
     sink = pa.BufferOutputStream()
-    # A part is only this large where samples repeat large carried values, which a dictionary then stores once.
-    dictionary = _LARGE_PART if table.nbytes > _LARGE_PART else None
+    # A part is only this large where samples repeat large carried values, which a dictionary stores once in a group.
+    groups = table.nbytes // _ROW_GROUP_BYTES + 1
+    dictionary = _ROW_GROUP_BYTES if groups > 1 else None
     with pq.ParquetWriter(sink, table.schema, compression="zstd", dictionary_pagesize_limit=dictionary) as writer:
-        writer.write_table(table)
+        writer.write_table(table, max(1, -(-len(table) // groups)))
         metadata = {_FOOTER_KEY: footer, _ROW_KEYS_KEY: keys}
         writer.add_key_value_metadata({name: msgspec.json.encode(value) for name, value in metadata.items()})
     data: bytes = sink.getvalue().to_pybytes()
     return data
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     format_version: int
 
 
@@ -75,16 +76,22 @@ class Destination:
         if (data := self.read(name)) is None:
             return None
         try:
-            if (version := msgspec.json.decode(data, type=_Versioned).format_version) > newest:
-                raise InvalidInput(f"{self.url} has format version {version}. Upgrade airflow-llm-provider to use it.")
+            self.check_version(name, msgspec.json.decode(data, type=Versioned), newest)
             return msgspec.json.decode(data, type=shape)
         except msgspec.DecodeError as error:
             raise InvalidInput(
                 f"{join(self.url, name)} is damaged, or is another program's ({error}). Use another destination."
             ) from error
 
+    def check_version(self, name: str, stored: Versioned, newest: int) -> None:
+        if stored.format_version > newest:
+            raise InvalidInput(
+                f"{join(self.url, name)} has format version {stored.format_version}, which a later release wrote. "
+                "Upgrade airflow-llm-provider to use it."
+            )
+
     def read_plan(self) -> Plan | None:
-        return self.read_json(PLAN, Plan, PLAN_VERSION)
+        return self.read_json(PLAN, Plan, RESULTS_VERSION)
 
     def take_over(self, plan: Plan) -> None:
         self._storage.write(join(self.url, PLAN), msgspec.json.encode(plan))
@@ -96,6 +103,9 @@ class Destination:
         return self._own_plan()
 
     def check_plan(self) -> None:
+        """Raise if another run has replaced the plan that this one has taken over or joined."""
+        if self._plan_id is None:
+            return
         entry = self._storage.stat(join(self.url, PLAN))
         if not entry or entry.stamp != self._plan_stamp:
             self._own_plan()
@@ -114,6 +124,16 @@ class Destination:
         self.check_plan()
         self._storage.write(join(self.url, name), data)
 
+    def write_result(self, name: str, data: bytes) -> None:
+        """Write a part or ``_SUCCESS``. An upload that lands after another run's end must not pass for that run's."""
+        self.write(name, data)
+        try:
+            self.check_plan()
+        except PlanReplaced:
+            if not self.is_whole():
+                self._storage.delete(join(self.url, SUCCESS))
+            raise
+
     def delete(self, names: Iterable[str]) -> None:
         def delete_one(name: str) -> None:
             self.check_plan()
@@ -126,6 +146,9 @@ class Destination:
         files, plan = self.files(), self.read_plan()
         if plan is None:
             return False
+        manifest = self.read_json(MANIFEST, dict[str, Any]) or {}
+        if manifest.get("plan") == plan.id and manifest.get("parts") == part_stamps(files):
+            return True  # No part has been touched since the job checked them all.
         footers = self.footers(files)
         return not plan.parts or footers.keys() == accepted(plan, footers).keys() == plan.parts.keys()
 
@@ -141,7 +164,7 @@ class Destination:
         file = pq.ParquetFile(pa.BufferReader(data))
         stored = (file.metadata.metadata or {}).get(_ROW_KEYS_KEY)
         keys = msgspec.json.decode(stored, type=RowKeys) if stored else RowKeys(dict(fields), b"")
-        if not ((footer := _footer(file.metadata)) and keys.fields):
+        if not ((footer := self._footer(name, file.metadata)) and keys.fields):
             return None
         return footer.provenance, keys.answers(file.read(list(keys.fields), use_threads=False))
 
@@ -164,24 +187,27 @@ class Destination:
 
     def _read_footer(self, name: str) -> Footer | None:
         with contextlib.suppress(NotFound, pa.ArrowInvalid), self._storage.open(join(self.url, name), "rb") as file:
-            return _footer(pq.read_metadata(file))
+            return self._footer(name, pq.read_metadata(file))
+        return None
+
+    def _footer(self, name: str, metadata: pq.FileMetaData) -> Footer | None:
+        data = (metadata.metadata or {}).get(_FOOTER_KEY, b"")
+        with contextlib.suppress(msgspec.DecodeError):
+            self.check_version(name, msgspec.json.decode(data, type=Versioned), RESULTS_VERSION)
+            footer = msgspec.json.decode(data, type=Footer)
+            return footer if footer.counts.rows == metadata.num_rows else None
         return None
 
 
-def _footer(metadata: pq.FileMetaData) -> Footer | None:
-    data = (metadata.metadata or {}).get(_FOOTER_KEY)
-    return msgspec.json.decode(data, type=Footer) if data else None
+def part_stamps(files: Mapping[str, Entry]) -> dict[str, str]:
+    return {name: entry.stamp for name, entry in files.items() if PART_NAME.fullmatch(name)}
 
 
 def accepted(plan: Plan, footers: Mapping[str, Footer | None]) -> dict[str, Footer]:
     """Return the footers of those parts that this plan would make."""
-    return {name: footer for name, footer in footers.items() if footer and plan.accepts(name, footer.provenance)}
-
-
-def is_final(plan: Plan, name: str, footer: Footer | None) -> bool:
-    """Whether a part is right, and holds no error that asking again could mend."""
-    if footer is None or not plan.accepts(name, footer.provenance):
-        return False
-    return footer.counts.failed == (
-        footer.counts.permanent if footer.provenance.engine_stamp == plan.engine_stamp else 0
-    )
+    return {
+        name: footer
+        for name, footer in footers.items()
+        if footer and plan.accepts(name, footer.provenance)
+        if footer.counts.rows == (plan.parts[name].stop - plan.parts[name].start) * plan.samples
+    }

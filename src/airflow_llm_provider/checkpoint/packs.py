@@ -4,13 +4,16 @@ Answers are stored in *packs*, which are Parquet files that never change. Small 
 written before they are deleted, so a reader that misses a pack finds its answers by listing the folder again.
 """
 
+import bisect
+import contextlib
+import functools
 import itertools
 import logging
 import re
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -34,6 +37,7 @@ _NAME = re.compile(r"([0-9a-f]{24})_(\d{4}-\d\d-\d\d)_(\d+)_[0-9a-f]{32}\.answer
 _PACK_BYTES, _ROW_GROUP_BYTES = 64 << 20, 2 << 20
 # Packs are merged with others of about their size, so an answer is rewritten only a few times.
 _SIZE_CLASSES, _MERGED_AT = (128 << 10, 1 << 20, 8 << 20), 8
+_DAMAGE = (pa.ArrowException, OSError, ValueError, IndexError)
 
 
 @dataclass(eq=False)
@@ -58,11 +62,17 @@ class Packs:
         self._schema = ANSWERS.with_metadata({"format_version": str(FORMAT_VERSION), "model": model})
         self._room = disk_room()
         self._index, self._scratch = KeyIndex(Scratch(bool(self._room))), Scratch(bool(self._room))
-        #: The packs in the index, in its order. One that is gone or damaged has no answers in ``_copies``.
+        #: The packs in the index, in its order.
         self._packs: list[Pack] = []
-        self._copies: dict[Pack, LocalTable | None] = {}
+        #: The row groups that have been copied to the disk, by their pack and their first row.
+        self._copies: dict[tuple[Pack, int], LocalTable] = {}
+        #: The first row of each of a pack's row groups. A pack that is gone or damaged has none.
+        self._groups: dict[Pack, Sequence[int]] = {}
         self._unsaved: list[tuple[bytes, bytes]] = []
-        self._in_memory: Pack | None = None
+        #: The bytes of the answers that wait for the next ``save``.
+        self.unsaved_bytes = 0
+        #: The packs that a later release wrote, which are neither used nor changed.
+        self._later: set[str] = set()
         self._saved_since_merge = 0
         self.has_written = False
         self._reading, self._saving = threading.RLock(), threading.RLock()
@@ -84,10 +94,16 @@ class Packs:
                     self._index.add((keys or ANSWERS.empty_table())["key"])
             self._index.sort()
 
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._packs)
+
     def may_hold(self, key: bytes) -> bool:
         return any(self._index.places(key))
 
-    def find(self, keys: Iterable[bytes]) -> dict[bytes, Answer]:
+    def find(
+        self, keys: Iterable[bytes], suits: Callable[[bytes, Answer], bool] = lambda key, answer: True
+    ) -> dict[bytes, Answer]:
         """Return the answers that the folder held at the last ``refresh``."""
         found: dict[bytes, Answer] = {}
         with self._reading:
@@ -95,23 +111,24 @@ class Packs:
             while by_pack := self._locate(wanted, tried):
                 for pack, rows in by_pack.items():
                     tried.add(pack)
-                    if (rows := [(row, key) for row, key in rows if key in wanted]) and (copy := self._copy(pack)):
-                        for row, key in sorted(rows):
-                            if answer := copy.read(row, key):
-                                found[key] = answer
-                                wanted.discard(key)
-                                self._used(pack, row, key, answer)
+                    for row, key, answer in self._read_rows(pack, sorted(one for one in rows if one[1] in wanted)):
+                        if key in wanted and suits(key, answer):
+                            found[key] = answer
+                            wanted.discard(key)
+                            self._used(pack, row, key, answer)
         return found
 
     def add(self, key: bytes, answer: Answer) -> None:
         """Hold an answer for the next ``save``."""
-        self._unsaved.append((key, msgspec.msgpack.encode(answer)))
+        self._unsaved.append((key, encoded := msgspec.msgpack.encode(answer)))
+        self.unsaved_bytes += len(encoded) + 150
 
     def save(self) -> None:
         with self._saving:
-            answers = self._unsaved[:]
+            size, answers = self.unsaved_bytes, self._unsaved[:]
             self._write(answers, self.expiry())
             del self._unsaved[: len(answers)]
+            self.unsaved_bytes = max(0, self.unsaved_bytes - size) if self._unsaved else 0
 
     def merge(self, *, only_if_due: bool = False) -> None:
         """Merge small packs, so that their number doesn't grow with the number of runs."""
@@ -121,7 +138,7 @@ class Packs:
         for limit in _SIZE_CLASSES:
             alike = defaultdict(list)
             for pack in self.list():
-                if pack.model == self._model and pack.size < limit:
+                if pack.model == self._model and pack.size < limit and pack.url not in self._later:
                     alike[pack.expires].append(pack)
             for expires, packs in alike.items():
                 if len(packs) >= _MERGED_AT:
@@ -143,24 +160,40 @@ class Packs:
                 by_pack[self._packs[number]].append((row, key))
         return {pack: by_pack[pack] for pack in sorted(by_pack.keys() - tried, key=lambda pack: pack.expires)[::-1]}
 
-    def _copy(self, pack: Pack) -> LocalTable | None:
-        """Copy a pack to the disk, once. Of those for which there is no room, only the latest is held, in memory."""
-        if pack not in self._copies:
-            if (table := self._read(pack)) is None:
+    def _read_rows(self, pack: Pack, rows: Sequence[tuple[int, bytes]]) -> Iterator[tuple[int, bytes, Answer]]:
+        """Read some of a pack's rows. Only their row groups are fetched, and kept on the disk while there is room."""
+        with contextlib.ExitStack() as stack:
+            opened = functools.cache(lambda: stack.enter_context(self._open(pack)))
+            try:
+                if rows and pack not in self._groups:
+                    footer = opened().metadata
+                    sizes = (footer.row_group(number).num_rows for number in range(footer.num_row_groups))
+                    self._groups[pack] = [0, *itertools.accumulate(sizes)]
+                starts = self._groups.get(pack, ())
+                for number, some in itertools.groupby(
+                    rows if starts else (), lambda one: bisect.bisect(starts, one[0])
+                ):
+                    start = starts[number - 1]
+                    if not (copy := self._copies.get((pack, start))):
+                        copy = self._copy(pack, start, opened().read_row_group(number - 1, use_threads=False))
+                    yield from ((row, key, answer) for row, key in some if (answer := copy.read(row - start, key)))
+            except NotFound:  # Another run has merged it, and the new pack is there already.
+                self._groups[pack] = ()
                 self.refresh()
-            fits = self._scratch.size + pack.size <= (self._room // 2 if self._scratch.on_disk else _PACK_BYTES)
-            if table and not fits:
-                if self._in_memory is None:
-                    log.warning(
-                        "%s doesn't fit on this worker's disk, so looking answers up will be slow. Give TMPDIR more "
-                        "room, or raise AIRFLOW_LLM_SCRATCH_GIB.",
-                        self.url,
-                    )
-                else:
-                    del self._copies[self._in_memory]
-                self._in_memory = pack
-            self._copies[pack] = LocalTable(table, self._scratch if fits else Scratch(False)) if table else None
-        return self._copies[pack]
+            except _DAMAGE:
+                self._groups[pack] = ()
+                log.warning("%s is damaged. Its answers are not used.", pack.url)
+
+    def _copy(self, pack: Pack, start: int, table: pa.Table) -> LocalTable:
+        if self._scratch.size + table.nbytes > (self._room // 2 if self._scratch.on_disk else _PACK_BYTES):
+            return LocalTable(table, Scratch(False))
+        self._copies[pack, start] = LocalTable(table, self._scratch)
+        return self._copies[pack, start]
+
+    @contextlib.contextmanager
+    def _open(self, pack: Pack) -> Iterator[pq.ParquetFile]:
+        with self._storage.open(pack.url, "rb") as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
 
     def _read_keys(self, pack: Pack) -> pa.Table | None:
         return self._read(pack, ["key"])
@@ -168,25 +201,28 @@ class Packs:
     def _read(self, pack: Pack, columns: Sequence[str] | None = None) -> pa.Table | None:
         """Return None if the pack is gone. One that is damaged, or in a later format, has no rows."""
         try:
-            with self._storage.open(pack.url, "rb") as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            with self._open(pack) as parquet:
                 if parquet.schema_arrow.equals(self._schema, check_metadata=True):
                     return parquet.read(columns, use_threads=False)
+                if int((parquet.schema_arrow.metadata or {}).get(b"format_version", 0)) > FORMAT_VERSION:
+                    self._later.add(pack.url)
         except NotFound:
             return None
-        except (pa.ArrowException, OSError, UnicodeDecodeError):
+        except _DAMAGE:
             pass
-        log.warning("%s is damaged, or was written by a later release. Its answers are not used.", pack.url)
+        cause = "was written by a later release" if pack.url in self._later else "is damaged"
+        log.warning("%s %s. Its answers are not used.", pack.url, cause)
         return ANSWERS.empty_table()
 
     def _distinct(self, packs: Sequence[Pack]) -> Iterator[tuple[bytes, bytes]]:
-        seen: set[bytes] = set()
-        for table in in_parallel(self._read, packs, 4):
-            if len(seen) > 500_000:  # This bounds the memory. An answer that is stored twice does no harm.
+        """One key may have several answers, as from a hosted model before and after it changed."""
+        seen: set[tuple[bytes, int]] = set()
+        for table in map(self._read, packs):
+            if len(seen) > 50_000:  # This bounds the memory. An answer that is stored twice does no harm.
                 seen.clear()
             for key, answer in answer_pairs(table):
-                if key not in seen:
-                    seen.add(key)
+                if (pair := (key, hash(answer))) not in seen:
+                    seen.add(pair)
                     yield key, answer
 
     def _replace(self, packs: Sequence[Pack], expires: str, answers: Iterable[tuple[bytes, bytes]]) -> None:
@@ -194,7 +230,7 @@ class Packs:
         self._delete(packs)
 
     def _delete(self, packs: Iterable[Pack]) -> None:
-        for _ in in_parallel(self._storage.delete, (pack.url for pack in packs)):
+        for _ in in_parallel(self._storage.delete, (pack.url for pack in packs if pack.url not in self._later)):
             pass
 
     def _write(self, answers: Iterable[tuple[bytes, bytes]], expires: str) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from airflow_llm_provider.checkpoint.destination import Destination
+from airflow_llm_provider.checkpoint.destination import Destination, Versioned
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import Limit
 
@@ -100,8 +100,10 @@ class TryReader:
         return sorted(filter(None, (self._known[name][1] for name in stamps)), key=lambda one: one.started_at)
 
     def _read_one(self, name: str) -> Try | None:
+        data = self._destination.read(name) or b""
         with contextlib.suppress(msgspec.DecodeError):  # A damaged record must not keep the job from running.
-            return msgspec.json.decode(self._destination.read(name) or b"", type=Try)
+            self._destination.check_version(name, msgspec.json.decode(data, type=Versioned), FORMAT_VERSION)
+            return msgspec.json.decode(data, type=Try)
         return None
 
 

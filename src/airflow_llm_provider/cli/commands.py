@@ -8,22 +8,21 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 
-from airflow_llm_provider import planning
 from airflow_llm_provider.checkpoint.destination import Destination
-from airflow_llm_provider.checkpoint.status import describe_status, read_saved
+from airflow_llm_provider.checkpoint.status import describe_status
 from airflow_llm_provider.cli.files import read_file
 from airflow_llm_provider.errors import InvalidJob, Paused, ProviderError, Stopped, failures_of
 from airflow_llm_provider.estimate import estimate
 from airflow_llm_provider.job import Job, parse_jobs, shaped
-from airflow_llm_provider.planning.carry_over import count_reusable
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import deployment_for, open_jobs, plan_jobs
+from airflow_llm_provider.planning.caches import Caches
+from airflow_llm_provider.planning.foresight import foresee
 from airflow_llm_provider.reporting.preview import show_answer, show_start
 from airflow_llm_provider.reporting.progress import rows_of
 from airflow_llm_provider.run import run
 from airflow_llm_provider.storage import Storage, normalise
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from airflow_llm_provider.types import Answer, Login, RunInfo
-from airflow_llm_provider.working.reuse import Caches
 
 log = logging.getLogger(__name__)
 
@@ -41,31 +40,28 @@ def run_jobs(arguments: Namespace, stop: Stop) -> None:
 
 def check_jobs(arguments: Namespace, stop: Stop) -> None:
     jobs = parse_jobs(read_file(arguments.file))
-    logins = _logins_of(jobs)
-    contexts = [JobContext(job, logins) for job in jobs]
-    drafts = planning.check_jobs(contexts, logins)
-    caches = Caches(planning.deployment_for(contexts, logins), read_only=True)
-    for context, draft in zip(contexts, drafts, strict=True):
-        job = context.job
-        later = f"planned once {context.upstream[0].job.label} has succeeded." if context.upstream else None
-        print(f"{job.folder}: {draft or later or 'skipped, since the source has no rows.'}")
-        if draft and (job.answer_cache or draft.replaces_answers):
-            reused = count_reusable(context, draft.plan, draft.pending, caches.open(context))
+    opened = open_jobs(jobs, _logins_of(jobs), writes=False)
+    model, plans = run_until_stopped(plan_jobs(opened), stop)
+    caches = Caches(model, writable=False)
+    for one, planned in zip(opened, plans, strict=True):
+        job = one.job
+        later = f"planned once {one.upstream[0].job.label} has succeeded." if one.upstream else None
+        print(f"{job.folder}: {planned or later or 'skipped, since the source has no rows.'}")
+        if planned and (job.answer_cache or planned.replaces_answers):
+            reused = sum(found.reused for _, found in foresee(planned, planned.pending, caches.open(job)))
             print(f"{reused:,} of the rows that are left have an answer already, which will be reused.")
-        first = itertools.islice(context.first_part.rows if context.first_part else (), 0, 3 * job.samples, job.samples)
-        for number, row in enumerate(first, 1):
-            print(f"\nRow {number}:")
-            print(show_answer(row) if isinstance(row, Answer) else show_start(row))
+        for first in planned.render(list(planned.plan.parts.values())[:1]) if planned else ():
+            for number, row in enumerate(itertools.islice(first.rows, 0, 3 * job.samples, job.samples), 1):
+                print(f"\nRow {number}:")
+                print(show_answer(row) if isinstance(row, Answer) else show_start(row))
         print(f"\nSampling: {json.dumps(job.make_mode().request_sampling())}")
-    deployment = planning.deployment_for(contexts, logins)
+    deployment = deployment_for(opened, model)
     print(f"Engine: {deployment.engine.runtime.describe(deployment)}")
 
 
 def estimate_jobs(arguments: Namespace, stop: Stop) -> None:
     jobs = parse_jobs(read_file(arguments.file))
-    logins = _logins_of(jobs)
-    contexts = [JobContext(job, logins) for job in jobs]
-    print(run_until_stopped(estimate(contexts, logins, arguments.rows, arguments.within), stop))
+    print(run_until_stopped(estimate(jobs, _logins_of(jobs), arguments.rows, arguments.within), stop))
 
 
 def evaluate_answers(arguments: Namespace, stop: Stop) -> None:
@@ -97,13 +93,12 @@ def show_status(arguments: Namespace, stop: Stop) -> None:
     destinations = [Destination(Storage(login), url) for url in dict.fromkeys(map(normalise, arguments.destination))]
     # A job that reads another's results has no plan until that one has finished.
     planned = [destination for destination in destinations if destination.read_plan()] or destinations
-    found = {destination: read_saved(destination) for destination in planned}
+    found = {destination: describe_status(destination) for destination in planned}
     for destination in destinations:
-        saved = found.get(destination)
-        status = describe_status(destination, saved) if saved else "No job has begun there, or the path is wrong."
+        status = found[destination].text if destination in found else "No job has begun there, or the path is wrong."
         print(f"{destination.url}\n{status}\n" if destinations[1:] else status)
     if destinations[1:]:
-        done, rows = sum(one.counts.rows for one in found.values()), sum(one.plan.rows for one in found.values())
+        done, rows = sum(one.done for one in found.values()), sum(one.rows for one in found.values())
         later = f", without {count} not yet begun" if (count := len(destinations) - len(found)) else ""
         print(f"All {len(destinations)} jobs together: {rows_of(done, rows)}{later}")
 

@@ -28,7 +28,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class JobEstimate:
     """What one job has left to do. Without a ``cost``, that is nothing."""
 
     folder: str
@@ -74,7 +74,7 @@ class Estimate:
         return lines
 
 
-def describe(estimates: Sequence[Estimate], *, within: float, budget: int | None, own_engine: bool) -> str:
+def describe(estimates: Sequence[JobEstimate], *, within: float, budget: int | None, own_engine: bool) -> str:
     """Describe a task's jobs, and their total.
 
     :param within: The seconds that the task may take. With none, it is past its ``pause_at``.

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from airflow_llm_provider.checkpoint.counts import Counts, allowed_failures
-from airflow_llm_provider.checkpoint.plan import Plan
+from airflow_llm_provider.checkpoint.reuse import Reuse, is_cacheable
+from airflow_llm_provider.checkpoint.row_asker import RowAsker
 from airflow_llm_provider.checkpoint.tries import read_tries
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
@@ -15,14 +16,11 @@ from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.errors import Paused, ProviderError
 from airflow_llm_provider.estimate.backlog import Unanswered
 from airflow_llm_provider.estimate.pace import Timed, seconds_per_row
-from airflow_llm_provider.modes.base import Mode, Prepared
-from airflow_llm_provider.planning.context import JobContext
-from airflow_llm_provider.planning.reading import read_parts
+from airflow_llm_provider.modes.base import Prepared
+from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.reporting.summary import Summary
 from airflow_llm_provider.threads import first_of
 from airflow_llm_provider.types import Answer
-from airflow_llm_provider.working.reuse import Reuse, is_cacheable
-from airflow_llm_provider.working.row_asker import RowAsker
 
 # An engine on a GPU works on hundreds of requests at once.
 _PREVIEW_THAT_FILLS = 2000
@@ -50,10 +48,10 @@ class Cost:
 
 
 async def ask_sample(
-    context: JobContext, mode: Mode, reuse: Reuse, rows: Sequence[Unanswered], engine: Dispatcher, allowance: Allowance
+    planned: PlannedJob, reuse: Reuse, rows: Sequence[Unanswered], engine: Dispatcher, allowance: Allowance
 ) -> Cost:
     """Ask the rows as a run would. Their answers go to the answer cache, and nowhere else."""
-    timed: list[Timed] = []
+    mode, timed = planned.new_mode(), list[Timed]()
     tokens: list[tuple[int, int]] = []
     counts, cached, completion = Counts(), 0, 0
 
@@ -69,9 +67,9 @@ async def ask_sample(
         counts.count(answer, shard, int(number))
         if group.sent_at:
             timed.append(Timed(group.sent_at, time.monotonic(), made or 1))
-        if (requests := row.prepared.requests) and not asker.followed_up:
-            reuse.add_to_cache(requests[0], row.key, answer, asker.engine)
-            cached += bool(reuse.cache and not answer.error and is_cacheable(requests[0]))
+        if row.prepared.direct and not asker.followed_up:
+            reuse.add_to_cache(row.prepared.requests[0], row.key, answer)
+            cached += bool(reuse.cache and is_cacheable(row.prepared.requests[0], answer))
 
     async def ask_all() -> None:
         for item in sorted(item_for(number, row.prepared.requests, row.key, row) for number, row in enumerate(rows)):
@@ -84,8 +82,8 @@ async def ask_sample(
             raise Paused("The sample alone has reached token_budget, so there is no estimate. Try fewer --rows.")
 
     pool, leased = engine.pool, engine.pool.accelerator_seconds
-    with engine.open(context.job.limits(mode), allowance) as queue:
-        await first_of(ask_all(), stop_at_budget(), mode.supervise(queue))
+    with engine.open(planned.job.limits(mode), allowance) as queue:
+        await first_of(ask_all(), stop_at_budget())
     if counts.failed == len(rows):
         raise ProviderError(f"Every row of the sample has failed, so there is no estimate:\n{counts.explain_errors()}")
     working = pool.accelerators_at_work * (time.monotonic() - queue.ready_at) if queue.ready_at else 0
@@ -101,31 +99,31 @@ async def ask_sample(
         tokens=tokens,
         failed=counts.failed,
         cached=cached,
-        notes=list(_notes(context, counts, *pool.readiness)),
+        notes=list(_notes(planned, counts, *pool.readiness)),
     )
 
 
-def _notes(context: JobContext, counts: Counts, ready: int, replicas: int) -> Iterator[str]:
+def _notes(planned: PlannedJob, counts: Counts, ready: int, replicas: int) -> Iterator[str]:
     yield from counts.explain_errors().splitlines()
-    if counts.failed > allowed_failures(context.job, counts.rows):
-        yield f"At that rate, the job would fail at its max_error_rate of {context.job.max_error_rate:g}."
+    if counts.failed > allowed_failures(planned.job, counts.rows):
+        yield f"At that rate, the job would fail at its max_error_rate of {planned.job.max_error_rate:g}."
     if 0 < ready < replicas:
         yield f"The sample ended with only {ready} of the {replicas} replicas ready, and the time is for that many."
 
 
-def cost_of_preview(context: JobContext, plan: Plan, summary: Summary, spread: Sequence[Unanswered]) -> Cost | None:
+def cost_of_preview(planned: PlannedJob, summary: Summary, spread: Sequence[Unanswered]) -> Cost | None:
     """Take a preview's figures, and scale its prompt tokens to the length of the prompts all over the source."""
     answers: list[Answer] = []
-    for name in plan.parts:
-        _, some = context.destination.read_answers(name) or (None, [])
+    for name in planned.plan.parts:
+        _, some = planned.destination.read_answers(name) or (None, [])
         answers += [answer for answer in some if answer.finish_reason != "skipped"]
     asked = summary["new_rows"] - summary["duplicates"] - summary["skipped"]
     if asked <= 0 or not (answers and summary["run_seconds"]):
         return None
-    parts = read_parts(context.source, plan, context.mode(plan.schema), plan.parts.values())
+    parts = planned.render(planned.plan.parts.values())
     first = _mean_length(row for part in parts for row in part.rows if isinstance(row, Prepared))
     tokens = [(answer.prompt_tokens or 0, answer.completion_tokens or 0) for answer in answers]
-    accelerators = max((one.stats.accelerators for one in read_tries(context.destination, context.run.id)), default=0)
+    accelerators = max((one.stats.accelerators for one in read_tries(planned.destination, planned.run.id)), default=0)
     return Cost(
         prompt_tokens=summary["prompt_tokens"] / len(answers) * _mean_length(row.prepared for row in spread) / first,
         completion_tokens=summary["completion_tokens"] / len(answers),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from airflow_llm_provider.dispatch.dispatcher import Dispatcher
     from airflow_llm_provider.engines import Engine
     from airflow_llm_provider.job import InferenceOptions
+    from airflow_llm_provider.planning.identity import LoadedModel
     from airflow_llm_provider.runtimes import Replica
     from airflow_llm_provider.types import Answer, Message
 
@@ -37,6 +38,7 @@ class EngineHook(BaseHook):
         """Give a ready server, which is stopped when the block ends. Inside the block, a SIGTERM raises."""
         from airflow_llm_provider.dispatch.dispatcher import Dispatcher
         from airflow_llm_provider.job import parse_engine
+        from airflow_llm_provider.planning.identity import LoadedModel, local_stamps
         from airflow_llm_provider.runtimes import Deployment
 
         engine, stop = parse_engine(self.engine), Stop()
@@ -44,9 +46,10 @@ class EngineHook(BaseHook):
         with stop.on_signals(), Loop(stop) as loop:
             weights = loop.run(off_loop(engine.runtime.identify, Deployment(engine, found)))
             dispatcher = Dispatcher(Deployment(engine, found, weights))
+            loaded = LoadedModel(dispatcher, local_stamps(engine))
             holding = loop.start(_hold(dispatcher, stop))
             try:
-                yield Server(loop, dispatcher, loop.run(dispatcher.pool.start()))
+                yield Server(loop, loaded, loop.run(dispatcher.pool.start()))
             finally:
                 loop.end(holding)
 
@@ -64,8 +67,8 @@ class EngineHook(BaseHook):
 class Server:
     """A loaded model, from ``EngineHook.serve``."""
 
-    def __init__(self, loop: Loop, dispatcher: Dispatcher, replica: Replica) -> None:
-        self._loop, self._dispatcher, self._replica = loop, dispatcher, replica
+    def __init__(self, loop: Loop, loaded: LoadedModel, replica: Replica) -> None:
+        self._loop, self._loaded, self._replica = loop, loaded, replica
 
     @property
     def url(self) -> str:
@@ -88,11 +91,11 @@ class Server:
         from airflow_llm_provider.run import generate
 
         checked = _generate_options(self._replica.engine, prompts, options)
-        return self._loop.run(generate(self._dispatcher, checked, list(prompts)))
+        return self._loop.run(generate(self._loaded.dispatcher, checked, list(prompts)))
 
     def run(self, **arguments: Any) -> Any:
         """Run a whole job on the loaded model, and return its summary."""
-        return _run(self._replica.engine, arguments, self._loop.run, self._dispatcher)
+        return _run(self._replica.engine, arguments, self._loop.run, self._loaded)
 
 
 async def _hold(dispatcher: Dispatcher, stop: Stop) -> None:
@@ -105,7 +108,7 @@ async def _hold(dispatcher: Dispatcher, stop: Stop) -> None:
 
 
 def _run(
-    engine: object, arguments: dict[str, Any], wait_for: Callable[[Any], Any], loaded: Dispatcher | None = None
+    engine: object, arguments: dict[str, Any], wait_for: Callable[[Any], Any], loaded: LoadedModel | None = None
 ) -> Any:
     from airflow_llm_provider.job import parse_jobs, shaped
     from airflow_llm_provider.run import run

@@ -1,8 +1,9 @@
 """What Airflow knows of the run that a task belongs to, as plain values."""
 
 import hashlib
+import sys
 from collections.abc import Mapping
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import get_current_context
@@ -25,7 +26,7 @@ def run_of(context: Mapping[str, Any]) -> RunInfo:
     digest = hashlib.sha256(f"{dag_run.dag_id} {dag_run.run_id} {clears}".encode()).hexdigest()
     return RunInfo(
         id=f"{started_at:%Y%m%dT%H%M%SZ}-{digest[:8]}",
-        started_at=started_at,
+        started_at=_command_began() if _is_test() else started_at,
         zone=context["dag"].timezone,
         dag_id=dag_run.dag_id,
         dag_run_id=dag_run.run_id,
@@ -33,6 +34,18 @@ def run_of(context: Mapping[str, Any]) -> RunInfo:
         try_number=ti.try_number,
         cleared=clears > 0,
     )
+
+
+def _is_test() -> bool:
+    """``airflow tasks test`` and ``dags test`` give a run its logical date as its start, or borrow an old run."""
+    supervisor = getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+    return type(supervisor).__name__.startswith("InProcess")
+
+
+def _command_began() -> datetime:
+    import psutil
+
+    return datetime.fromtimestamp(psutil.Process().create_time(), UTC)
 
 
 def current_run() -> RunInfo:

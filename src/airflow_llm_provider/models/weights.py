@@ -1,6 +1,5 @@
 """Finds out which weights a model's name stands for today."""
 
-import hashlib
 import logging
 import os
 from pathlib import Path
@@ -11,8 +10,6 @@ from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Login
 
 log = logging.getLogger(__name__)
-
-_SAMPLES, _SAMPLE_BYTES = 32, 32_768
 
 
 def is_hub_name(model: str) -> bool:
@@ -25,14 +22,12 @@ def is_stored(model: str) -> bool:
 
 
 def identify(model: str, revision: str | None, hub_token: str | None, store_login: Login | None) -> str | None:
-    """Return the commit of a model on the Hub, a digest of a model's files, or None where neither can be known."""
+    """Return the commit of a model on the Hub, or a digest of its ETags in object storage. A path has neither."""
     if is_stored(model):
         return stored.digest(stored.StoredModel(model, store_login).files())
     if store_login:
         raise InvalidJob(f"model_conn_id is for a model at s3://, gs:// or azure://, not {model}. Leave it out.")
-    if is_hub_name(model):
-        return _commit(model, revision, hub_token) or revision
-    return _digest(Path(normalise(model)))
+    return (_commit(model, revision, hub_token) or revision) if is_hub_name(model) else None
 
 
 def _commit(model: str, revision: str | None, token: str | None) -> str | None:
@@ -48,20 +43,5 @@ def _commit(model: str, revision: str | None, token: str | None) -> str | None:
         cached = None
     if isinstance(cached, str):
         return Path(cached).parent.name
-    log.warning("The Hub gave no commit for %s (%s), so a change of its weights can't be noticed.", model, reason)
+    log.info("The Hub gave no commit for %s (%s), and this worker has no copy of it.", model, reason)
     return None
-
-
-def _digest(path: Path) -> str | None:
-    """Hash the names, sizes and samples of the content. Times would differ between two workers' copies of one model."""
-    if not path.exists():
-        return None
-    digest = hashlib.sha256()
-    for file in [path] if path.is_file() else sorted(path.iterdir()):
-        if file.is_file() and stored.is_needed(file.name):
-            size = file.stat().st_size
-            digest.update(f"{file.name}\0{size}\0".encode())
-            with file.open("rb") as content:
-                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                    digest.update(os.pread(content.fileno(), _SAMPLE_BYTES, offset))
-    return digest.hexdigest()[:40]

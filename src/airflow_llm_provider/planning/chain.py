@@ -6,34 +6,31 @@ import pyarrow as pa
 
 from airflow_llm_provider.checkpoint.columns import ResultColumns
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.job import upstream_jobs
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.job import Job, upstream_jobs
+from airflow_llm_provider.planning.opened import OpenJob
+from airflow_llm_provider.planning.planned import PlannedJob
 
 
-def link_jobs(contexts: Sequence[JobContext]) -> list[JobContext]:
-    """Tell each job whose results it reads. Return the jobs that have such an upstream, each after its own."""
-    order = upstream_jobs([context.job for context in contexts])
-    for number, upstream in order.items():
-        contexts[number].follow([contexts[other] for other in upstream])
-    return [contexts[number] for number, upstream in order.items() if upstream]
+def refuse_chains(jobs: Sequence[Job]) -> None:
+    for number, upstream in upstream_jobs(jobs).items():
+        if upstream:
+            raise InvalidJob(
+                f"A group plans all its jobs at once, but {jobs[number].label} reads the results of "
+                f"{jobs[upstream[0]].label}. Put it in a second group, or run both in one BatchInferenceOperator."
+            )
 
 
-def check_against_upstream(context: JobContext, schemas: dict[JobContext, pa.Schema]) -> None:
-    """Check a job's columns against those that its upstream jobs will write, and add it to ``schemas``.
-
-    :param schemas: The input columns of the jobs that have been checked.
-    """
-    job, destinations = context.job, {other.job.destination for other in context.upstream}
-    if not (set(job.source_urls) <= destinations and all(schemas.get(other) for other in context.upstream)):
-        return  # It reads other files too, which may have the columns.
-    written = [
-        ResultColumns(other.job, other.mode(schemas[other]), schemas[other]).schema for other in context.upstream
-    ]
-    schema = pa.schema({field.name: field for some in written for field in some}.values())
-    try:
-        mode = context.mode(schema)
-        mode.check_columns()
-        ResultColumns(job, mode, schema)
-    except InvalidJob as error:
-        raise InvalidJob(f"The results of {context.upstream[0].job.label} don't suit {job.label}. {error}") from None
-    schemas[context] = schema
+def check_chains(opened: Sequence[OpenJob], planned: Sequence[PlannedJob | None]) -> None:
+    """Check each job's columns against those that its upstream jobs will write."""
+    written = {one.job.destination: one.columns.schema for one in planned if one and one.plan.schema}
+    for number in upstream_jobs([one.job for one in opened]):
+        job, upstream = opened[number].job, [other.job for other in opened[number].upstream]
+        folders = [other.destination for other in upstream]
+        # A job that reads other files too may find its columns there.
+        if isinstance(job.source, list) and set(job.source) <= set(folders) <= written.keys():
+            schema = pa.schema({field.name: field for folder in folders for field in written[folder]}.values())
+            try:
+                (mode := opened[number].mode(schema)).check_columns()
+                written[job.destination] = ResultColumns(job, mode, schema).schema
+            except InvalidJob as error:
+                raise InvalidJob(f"The results of {upstream[0].label} don't suit {job.label}. {error}") from None

@@ -1,167 +1,182 @@
-"""Identifies a model for the answer cache, where a change that went unnoticed would give wrong answers.
+"""A model has one identity, for a destination and for the answer cache alike.
 
-A destination's fingerprint only samples a model's files. Here the weights, the tokenizer, the adapters and any file
-that the engine's flags name each count by a commit, their ETags or a hash of all their bytes.
+The weights, the tokenizer, the adapters and any file that the engine's flags name each count by a commit, by their
+ETags, or by a hash of every byte, which is taken where the engine will see them. What can't be seen, as on a server
+that is running already, counts by the user's ``revision``.
 """
 
-import contextlib
-import hashlib
-import logging
+import dataclasses
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from airflow_llm_provider.checkpoint.plan import short_hash
+import msgspec
+
+from airflow_llm_provider.checkpoint.plan import Plan, model_digest, short_hash
+from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.models import stored, weights
-from airflow_llm_provider.runtimes import Deployment
-from airflow_llm_provider.runtimes.local.state import private_folder
+from airflow_llm_provider.models import weights
+from airflow_llm_provider.models.hashing import is_needed
+from airflow_llm_provider.runtimes import RUNTIMES, Deployment
 from airflow_llm_provider.storage import normalise
-from airflow_llm_provider.threads import in_parallel
-
-log = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WORDS = re.compile(r"""[^\s=,"'{}\[\]]+""")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _MODEL_FILES = ("config.json", "adapter_config.json", "tokenizer.json")
-_LARGE = 1 << 30
+_GIVE_REVISION = 'Give the engine a revision, such as revision="2026-03", and change that whenever the model changes.'
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model that is loaded already, with the stamps that its files had then."""
+
+    dispatcher: Dispatcher
+    stamps: str
+
+
+@dataclass(frozen=True)
 class ModelIdentity:
-    """Making one refuses a model that can't be identified. It reads none of the model's files yet."""
+    #: Its ``weights`` identify the model itself.
+    deployment: Deployment
+    #: The identity of each further thing that the engine loads, by its name.
+    files: Mapping[str, str | None]
+    #: The hash of each file below each path that the engine loads.
+    hashes: Mapping[str, Mapping[str, str]]
+    #: The names of the things that only the user's ``revision`` can vouch for.
+    unseen: Sequence[str]
+    #: The stamps of its files on this worker, from before they were hashed.
+    stamps: str
 
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment, engine = deployment, deployment.engine
-        self._known: dict[str, object] = {"engine": engine.identity(), "weights": deployment.weights}
-        self._paths: set[str] = set()
-        if addresses := engine.runtime.addresses(deployment):
-            self._known["addresses"] = sorted(addresses)
-            self._take_on_trust("what a server that is running already serves")
+    @property
+    def entries(self) -> dict[str, Any]:
+        """The identity as entries of a fingerprint."""
+        engine = msgspec.json.decode(msgspec.json.encode(self.deployment.engine.identity(), enc_hook=str))
+        return {"engine": engine, "revision": self.deployment.weights} | ({"files": self.files} if self.files else {})
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.deployment.engine.runtime.addresses(self.deployment))
+
+    def name_in_cache(self) -> str:
+        """Hash the identity with what serves it: a remote server's addresses, or the program."""
+        runtime, digest = self.deployment.engine.runtime, model_digest(self.entries)
+        return short_hash([digest, sorted(runtime.addresses(self.deployment)), runtime.program()])
+
+    def check_unchanged(self) -> None:
+        if local_stamps(self.deployment.engine) != self.stamps:
+            raise InvalidJob(
+                f"The files of {self.deployment.model} have changed since the job was planned or the model was loaded, "
+                "so its answers might be another model's. Run the task again once nothing writes to them."
+            )
+
+    def require_known(self, *, for_cache: bool, loaded_here: bool) -> None:
+        """Refuse a model whose change couldn't be noticed.
+
+        :param loaded_here: Whether this very task starts the engine.
+        """
+        engine, model = self.deployment.engine, self.deployment.model
+        needs_commit = for_cache and weights.is_hub_name(model) and not self.is_remote
+        if needs_commit and not _COMMIT.fullmatch(self.deployment.weights or ""):
+            raise InvalidJob(
+                f"answer_cache must know exactly which weights answer, and the Hub gave no commit for {model}. "
+                "Give the engine a full commit as its revision, name a folder instead, or leave answer_cache out."
+            )
+        if engine.revision:
             return
-        for name in (deployment.model, *engine.further_models()):
-            if weights.is_hub_name(name) or weights.is_stored(name):
-                self._known[f"of {name}"] = self._commit_or_etags(name)
-            else:
-                self._add_path(name)
-        for word in sorted(_words_of_options(engine) - set(engine.further_models())):
-            if _is_file_or_model(word) if engine.runtime.shares_files else word.startswith(("/", "~")):
-                self._add_path(word)
-            elif "://" in word:
-                self._take_on_trust(word)
-            elif _HUB_NAME.fullmatch(word) and weights.is_hub_name(word):
-                self._known[f"of {word}"] = commit = weights.identify(word, None, deployment.hub_token, None)
-                if not commit:
-                    self._take_on_trust(word)
-
-    def digest(self) -> str:
-        """Hash the identity. The first time that a worker sees a large model, this takes a while."""
-        for name in self._paths:
-            if not os.path.exists(normalise(name)):
-                self._take_on_trust(f"{name}, which is not on this worker")
-        deployment = self._deployment
-        self._stamps = self._stamp_files()
-        if deployment.model in self._paths and deployment.engine.runtime.identify(deployment) != deployment.weights:
+        if for_cache and (self.is_remote or self.unseen):
+            what = "what a server that is running already serves" if self.is_remote else self.unseen[0]
+            raise InvalidJob(f"answer_cache can't see {what}, so it couldn't notice a change. {_GIVE_REVISION}")
+        # An engine on this worker fails by itself on a model that isn't there, and in better words. To a program
+        # or a runtime of the user's own, the name may be no model's at all.
+        program = engine.runtime.program()
+        is_users_own = "command" in program or engine.runtime.kind not in RUNTIMES
+        if is_users_own or (loaded_here and engine.runtime.shares_files and "image" not in program):
+            return
+        if lost := next((name for name in self.unseen if name in (model, *engine.further_models())), None):
             raise InvalidJob(
-                f"The files of {deployment.model} have changed since the job was planned or the model was loaded, so "
-                "its answers can't be cached. Run the task again."
+                f"{lost} can't be found from here, so a change of it couldn't be noticed. Check the name. If only the "
+                f"engine can see it: {_GIVE_REVISION[0].lower()}{_GIVE_REVISION[1:]}"
             )
-        hashes = dict(zip(self._stamps, in_parallel(_hash_file, self._stamps.values(), 8), strict=True))
-        return short_hash([self._known, hashes])
-
-    def is_unchanged(self) -> bool:
-        with contextlib.suppress(OSError):
-            return self._stamp_files() == self._stamps
-        return False
-
-    def _commit_or_etags(self, name: str) -> str:
-        deployment, login = self._deployment, self._deployment.store_login if weights.is_stored(name) else None
-        is_model = name == deployment.model
-        found = deployment.weights if is_model else weights.identify(name, None, deployment.hub_token, login)
-        if not (found and _COMMIT.fullmatch(found)):
-            raise InvalidJob(
-                f"answer_cache must know exactly which weights answer, and the Hub gave no commit for {name}. Give the "
-                "engine a full commit as its revision, name a folder instead, or leave answer_cache out."
-            )
-        return found
-
-    def _add_path(self, name: str) -> None:
-        if self._deployment.engine.runtime.shares_files:
-            self._paths.add(name)
-        else:
-            self._take_on_trust(f"{name}, which is on another machine")
-
-    def _take_on_trust(self, what: str) -> None:
-        if not (revision := self._deployment.engine.revision):
-            raise InvalidJob(
-                f"answer_cache can't see {what}, so it couldn't notice a change of the model. Give the engine a "
-                'revision, such as revision="2026-03", and change that whenever the model changes.'
-            )
-        self._known["revision"] = revision
-
-    def _stamp_files(self) -> dict[str, tuple[str, int, int, int, int]]:
-        stamps = {}
-        for name in self._paths:
-            for relative, file in _files(Path(normalise(name))):
-                found = file.stat()
-                stamps[f"{name}/{relative}"] = (
-                    str(file),
-                    found.st_size,
-                    found.st_ino,
-                    found.st_mtime_ns,
-                    found.st_ctime_ns,
-                )
-        return stamps
 
 
-def stamp_of_extras(deployment: Deployment) -> list[str | None]:
-    """Stamp what the engine loads besides its model, as cheaply as a destination's fingerprint does the model."""
-    engine = deployment.engine
-    if engine.runtime.addresses(deployment):
-        return []
-    names = {*engine.further_models(), *filter(_is_file_or_model, _words_of_options(engine))}
-    return [
-        weights.identify(name, None, deployment.hub_token, deployment.store_login if weights.is_stored(name) else None)
-        for name in sorted(names)
-        if engine.runtime.shares_files or weights.is_hub_name(name) or weights.is_stored(name)
-    ]
+def identify(deployment: Deployment, earlier: Iterable[Plan] = (), loaded: LoadedModel | None = None) -> ModelIdentity:
+    """Identify the model. This blocks, and takes a while the first time that a machine sees a large one.
 
-
-def _words_of_options(engine: Engine) -> set[str]:
-    return set(
-        _WORDS.findall(repr([value for name, value in engine.identity().items() if name not in ("kind", "model")]))
+    :param earlier: The plans of results that were paid for. A model on the Hub stays at the commit that they used.
+    """
+    engine, model = deployment.engine, deployment.model
+    same = (
+        plan for plan in earlier if (plan.fingerprint["engine"].get("model"), plan.revision) == (model, engine.revision)
     )
+    before = next((plan.fingerprint for plan in same), {})
+    stamps = loaded.stamps if loaded else local_stamps(engine)
+    if engine.runtime.addresses(deployment):  # The results survive a move to a server that is running already.
+        revision = before.get("revision") or engine.runtime.identify(deployment)
+        return ModelIdentity(dataclasses.replace(deployment, weights=revision), before.get("files", {}), {}, (), stamps)
+
+    names = {*engine.further_models(), *_named_in_options(deployment)} - {model}
+    paths = sorted(name for name in {model, *names} if _is_path(name))
+    hashes = {path: found for path, found in engine.runtime.hash_files(deployment, paths).items() if found}
+    found: dict[str, str | None] = {path: short_hash(of_files) for path, of_files in hashes.items()}
+    for name in sorted(names - set(paths)):
+        if weights.is_hub_name(name) or name in engine.further_models():
+            login = deployment.store_login if weights.is_stored(name) else None
+            found[name] = weights.identify(name, None, deployment.hub_token, login)
+    if loaded and (in_memory := loaded.dispatcher.pool.deployment.weights):
+        found[model] = in_memory
+    elif weights.is_hub_name(model) and before.get("revision"):
+        found[model] = before["revision"]
+    else:
+        found[model] = engine.runtime.identify(deployment) or found.get(model)
+    unseen = [name for name in (model, *sorted(names)) if not found.get(name)]
+    # An outage of the Hub must not make an adapter or a tokenizer look changed.
+    files = {name: found.get(name) or before.get("files", {}).get(name) or engine.revision for name in sorted(names)}
+    deployment = dataclasses.replace(deployment, weights=found[model] or engine.revision)
+    return ModelIdentity(deployment, {name: one for name, one in files.items() if one}, hashes, unseen, stamps)
 
 
-def _is_file_or_model(word: str) -> bool:
+def local_stamps(engine: Engine) -> str:
+    """Stamp those of the engine's files that are on this worker."""
+    names = {str(engine.model), *engine.further_models(), *filter(is_file_or_model, words_of_options(engine))}
+    stamps = []
+    for path in sorted(map(normalise, filter(_is_path, names))) if engine.runtime.shares_files else ():
+        below = (os.path.join(folder, name) for folder, _, files in os.walk(path, followlinks=True) for name in files)
+        for file in (path, *sorted(file for file in below if is_needed(os.path.relpath(file, path)))):
+            if os.path.isfile(file):
+                found = os.stat(file)
+                stamps.append((file, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns))
+    return short_hash(stamps)
+
+
+def words_of_options(engine: Engine) -> set[str]:
+    options = [value for name, value in engine.identity().items() if name not in ("kind", "model")]
+    return set(_WORDS.findall(repr(options)))
+
+
+def is_file_or_model(word: str) -> bool:
     """Other folders, such as one to download to, say nothing about the answers, and may be huge."""
     path = os.path.expanduser(word)
     return os.path.isfile(path) or any(os.path.isfile(os.path.join(path, name)) for name in _MODEL_FILES)
 
 
-def _files(path: Path) -> Iterator[tuple[str, Path]]:
-    if path.is_file():
-        yield "", path
-    for folder, _, names in os.walk(path, followlinks=True):
-        for file in (Path(folder, name) for name in names):
-            if stored.is_needed(relative := str(file.relative_to(path))) and file.is_file():
-                yield relative, file
+def _named_in_options(deployment: Deployment) -> set[str]:
+    """Return the words in the engine's options that name a file or a model, such as a chat template or a draft."""
+    runtime = deployment.engine.runtime
+    words = words_of_options(deployment.engine) - set(deployment.engine.further_models())
+    named = {word for word in words if "://" in word or (_HUB_NAME.fullmatch(word) and weights.is_hub_name(word))}
+    if runtime.shares_files:
+        return named | set(filter(is_file_or_model, words))
+    paths = {word for word in words if word.startswith(("/", "~"))}
+    files = {path for path in paths if os.path.splitext(path)[1]}
+    signs = runtime.hash_files(
+        deployment, [f"{path}/{name}" for path in sorted(paths - files) for name in _MODEL_FILES]
+    )
+    return named | files | {sign.rpartition("/")[0] for sign, found in signs.items() if found}
 
 
-def _hash_file(stamp: tuple[str, int, int, int, int]) -> str:
-    """Hash a whole file. The worker remembers the hash of a large one, for as long as its stamp is the same."""
-    path, size, *_ = stamp
-    note = private_folder() / "hashes" / short_hash(stamp)
-    with contextlib.suppress(OSError):
-        if len(known := note.read_text()) == 64:
-            return known
-    if size >= _LARGE:
-        log.info("Hashing %s for the answer cache. This worker won't have to again.", path)
-    with open(path, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if size >= _LARGE // 64:
-        note.parent.mkdir(exist_ok=True)
-        note.write_text(digest)
-    return digest
+def _is_path(name: str) -> bool:
+    return not weights.is_hub_name(name) and ("://" not in name or name.startswith("file://"))

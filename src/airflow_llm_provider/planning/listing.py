@@ -7,17 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from airflow_llm_provider.checkpoint.plan import READING_VERSION, Plan, PlannedShard
+from airflow_llm_provider.checkpoint.destination import COPIES
+from airflow_llm_provider.checkpoint.plan import PART_NAME, READING_VERSION, Plan, PlannedShard
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.modes.prompts.reader import columns_read
 from airflow_llm_provider.planning import sizes
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning.opened import OpenJob
 from airflow_llm_provider.planning.parts import divide
 from airflow_llm_provider.sources.as_written import AS_WRITTEN, typed_columns, widened, with_as_written
-from airflow_llm_provider.sources.base import Shard, Span
+from airflow_llm_provider.sources.base import Layout, Shard, Source, Span
 from airflow_llm_provider.sources.columns import folded, only_columns
 from airflow_llm_provider.sources.files import is_json
 from airflow_llm_provider.sources.schemas import check_fits, unify
@@ -41,19 +43,20 @@ class _Described:
     packed_schema: bytes
     rows: int
     spans: Sequence[Span]
+    gaps: tuple[int, ...]
 
 
-def list_shards(context: JobContext, previous: Plan | None) -> list[Shard]:
+def list_shards(opened: OpenJob, previous: Plan | None) -> list[Shard]:
     # A glob can reach into the destination.
-    found = [file for file in context.source.shards() if not _is_result(file, context.job)]
+    found = [file for file in opened.source.shards() if not _is_result(file, opened.job)]
     return _named_as_before(found, previous.shards if previous else ())
 
 
-def plan_shards(context: JobContext, files: list[Shard], previous: Plan | None) -> Listing:
-    job = context.job
+def plan_shards(opened: OpenJob, files: list[Shard], previous: Plan | None) -> Listing:
+    job = opened.job
     known = {shard.name: shard for shard in previous.shards} if previous else {}
     counted = known if previous and previous.reading == READING_VERSION else {}
-    layouts = dict(_describe(context, [file for file in files if not _unchanged(file, counted.get(file.name))]))
+    layouts = dict(_describe(opened, [file for file in files if not _unchanged(file, counted.get(file.name))]))
     if job.preview:
         files = files[: len(layouts)]
     wanted = wanted_columns(job)
@@ -63,7 +66,7 @@ def plan_shards(context: JobContext, files: list[Shard], previous: Plan | None) 
     schema = typed_columns(previous.schema) if previous else pa.schema([])
     filled = [name for name, layout in layouts.items() if layout.rows]
     if afresh or not all(_fits(schema, wanted, *entry) for entry in _schemas(layouts, filled)):
-        layouts |= _describe(context, [file for file in files if file.name not in layouts])
+        layouts |= _describe(opened, [file for file in files if file.name not in layouts])
         filled = [file.name for file in files if layouts[file.name].rows] or list(layouts)
         schema = unify((name, only_columns(own, wanted)) for name, own in _schemas(layouts, filled))
     every_schema = itertools.chain((own for _, own in _schemas(layouts, layouts)), [schema])
@@ -85,14 +88,15 @@ def plan_shards(context: JobContext, files: list[Shard], previous: Plan | None) 
             part_rows, cuts = divide(layouts[file.name].spans, old, rows_wanted, answer_bytes, job.samples)
         number = old.number if old else next(numbers)
         shard = PlannedShard(number, file.name, file.url, file.size, file.stamp, count, part_rows)
-        shards.append(replace(shard, cuts=cuts, read_as=file.read_as))
+        shards.append(replace(shard, cuts=cuts, read_as=file.read_as, gaps=(layout or known[file.name]).gaps))
         left -= count
     shards.sort(key=lambda shard: shard.number)
     return Listing(shards, next(numbers), schema, wanted, seen)
 
 
 def _is_result(file: Shard, job: Job) -> bool:
-    return file.url.startswith(f"{job.destination}/")
+    """A source may keep copies of its own in the destination."""
+    return file.url.startswith(f"{job.destination}/") and not file.url.startswith(f"{job.folder}/{COPIES}/")
 
 
 def _named_as_before(files: list[Shard], known: Iterable[PlannedShard]) -> list[Shard]:
@@ -114,16 +118,33 @@ def _unchanged(file: Shard, old: PlannedShard | None) -> bool:
     return old is not None and (old.stamp, old.read_as) == (file.stamp, file.read_as)
 
 
-def _describe(context: JobContext, files: list[Shard]) -> Iterator[tuple[str, _Described]]:
+def _describe(opened: OpenJob, files: list[Shard]) -> Iterator[tuple[str, _Described]]:
     """Describe the files. A preview looks no further than its rows."""
-    rows, preview = 0, context.job.preview
+    rows, preview = 0, opened.job.preview
     distinct: dict[bytes, bytes] = {}
-    layouts = in_parallel(context.source.describe, files, width=1 if preview else 8)
-    for file, layout in zip(files, layouts, strict=True):
+
+    def describe(file: Shard) -> tuple[Shard, Layout, tuple[int, ...]]:
+        layout = opened.source.describe(file)
+        return file, layout, _gaps(opened.source, file, layout.schema)
+
+    for file, layout, gaps in in_parallel(describe, files, width=1 if preview else 8):
         packed = zlib.compress(layout.schema.serialize(), 1)
-        yield file.name, _Described(distinct.setdefault(packed, packed), layout.rows, layout.spans)
+        yield file.name, _Described(distinct.setdefault(packed, packed), layout.rows, layout.spans, gaps)
         if preview and (rows := rows + layout.rows) >= preview:
             return
+
+
+def _gaps(source: Source, file: Shard, schema: pa.Schema) -> tuple[int, ...]:
+    """Find the failed rows of a shard that another job wrote."""
+    errors = pa.schema(field for field in schema if field.name.endswith("error") and pa.types.is_struct(field.type))
+    if not (errors and is_result_part(file.url)):
+        return ()
+    columns = pa.Table.from_batches(source.read(file, errors), errors).columns
+    return tuple(sorted({row for column in columns for row in pc.indices_nonzero(column.is_valid()).to_pylist()}))
+
+
+def is_result_part(url: str) -> bool:
+    return bool(PART_NAME.fullmatch(url.rpartition("/")[2]))
 
 
 def _schemas(layouts: dict[str, _Described], names: Iterable[str]) -> Iterator[tuple[str, pa.Schema]]:

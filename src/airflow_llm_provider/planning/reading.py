@@ -1,18 +1,19 @@
 """Reads parts from their shards, and prepares their rows' requests."""
 
+import functools
 import hashlib
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 import pyarrow as pa
 
-from airflow_llm_provider.checkpoint.counts import row_id
-from airflow_llm_provider.checkpoint.plan import Part, Plan, short_hash
+from airflow_llm_provider.checkpoint.plan import Part, Plan, row_id, short_hash
 from airflow_llm_provider.errors import StorageError
 from airflow_llm_provider.modes.base import Mode, Prepared
+from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.planning.sizes import SLICE_BYTES
 from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.sources.base import Source
@@ -53,10 +54,26 @@ class RenderedRows:
 
 @dataclass(frozen=True)
 class RenderedPart:
-    name: str
+    part: Part
     table: pa.Table
     rows: RenderedRows
-    digest: str
+    #: A hash of the rows, and one of the fingerprint and the requests.
+    of_rows: str
+    of_requests: str
+    #: The mode that can stamp the files which the rows name. It is None if they name none.
+    with_files: Mode | None
+
+    @property
+    def names_files(self) -> bool:
+        return self.with_files is not None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The first use blocks, if the rows name files."""
+        if self.with_files is None:
+            return f"{self.of_rows}-{self.of_requests}"
+        stamps = [self.with_files.file_stamps(rows) for rows, _ in self.rows.slices()]
+        return f"{self.of_rows}-{self.of_requests}-{short_hash(list(itertools.chain(*stamps)))}"
 
 
 def read_parts(source: Source, plan: Plan, mode: Mode, parts: Iterable[Part]) -> Iterator[RenderedPart]:
@@ -83,17 +100,27 @@ def read_tables(source: Source, plan: Plan, parts: Sequence[Part]) -> Iterator[t
         yield part, pa.Table.from_batches(pieces, plan.schema)
 
 
-def render_part(plan: Plan, mode: Mode, part: Part, table: pa.Table) -> RenderedPart:
-    """Prepare a part's rows. Its digest is that of one MessagePack array of their requests, taken a slice at a time."""
+def render_part(
+    plan: Plan, mode: Mode, part: Part, table: pa.Table, note: Callable[[Prepared, Row], None] | None = None
+) -> RenderedPart:
+    """Prepare a part's rows. Its digest is that of one MessagePack array of their requests, taken a slice at a time.
+
+    :param note: It is shown each row with what that asks.
+    """
     rendered, count, watched = RenderedRows(), len(table) * mode.job.samples, callable(mode.job.prompt)
     of_requests = hashlib.sha256(msgspec.msgpack.encode([None] * count)[:-count])
     rows: Slice = []
+    names_files = False
     encoded, kept_bytes = bytearray(), table.nbytes // len(table)
     for number, row in enumerate(mode.rows(table), 1):
         if watched:
             mode.rendering = row_id(part.shard.name, part.start + number - 1)
         samples = mode.prepare(row)
         mode.rendering = None
+        if isinstance(first := samples[0], Prepared) and first.requests:
+            names_files = names_files or not first.direct
+            if note:
+                note(first, row)
         for sample in samples:
             rows.append(sample)
             _encode_into(_plain(sample), encoded, -1)
@@ -102,11 +129,11 @@ def render_part(plan: Plan, mode: Mode, part: Part, table: pa.Table) -> Rendered
             keeps_rows = isinstance(rows[-1], Prepared) and rows[-1].row is not None
             rendered.add(rows, len(encoded) + keeps_rows * kept_bytes * len(rows), last=number == len(table))
             rows, encoded = [], bytearray()
-    of_requests.update(short_hash(plan.fingerprint).encode())
-    if plan.prompt.keys() & {"steps", "validators"}:  # The user's code decides the results, and no request shows it.
+    of_requests.update(short_hash(plan.sealed).encode())
+    if mode.job.steps:  # Its rows begin with no request that would show the system message.
         of_requests.update(short_hash(plan.prompt).encode())
     of_rows = short_hash([part.shard.name, part.start, digest(table)])
-    return RenderedPart(part.name, table, rendered, f"{of_rows}-{of_requests.hexdigest()[:24]}")
+    return RenderedPart(part, table, rendered, of_rows, of_requests.hexdigest()[:24], mode if names_files else None)
 
 
 def _plain(row: Prepared | Answer) -> object:

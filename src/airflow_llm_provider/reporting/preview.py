@@ -2,12 +2,8 @@
 
 import logging
 
-from airflow_llm_provider.checkpoint.columns import ResultColumns
-from airflow_llm_provider.checkpoint.counts import row_id
-from airflow_llm_provider.checkpoint.plan import Plan
 from airflow_llm_provider.modes.base import Prepared
-from airflow_llm_provider.planning.context import JobContext
-from airflow_llm_provider.planning.reading import read_parts
+from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.types import Answer, Message, is_token_ids
 
 log = logging.getLogger(__name__)
@@ -15,14 +11,12 @@ log = logging.getLogger(__name__)
 _PREVIEWED = 20
 
 
-def show_preview(context: JobContext, plan: Plan) -> None:
-    mode = context.mode(plan.schema)
-    columns, shown = ResultColumns(context.job, mode, plan.schema), []
-    for part in plan.parts.values():
-        rendered = next(read_parts(context.source, plan, mode, [part]))
-        _, answers = context.destination.read_answers(part.name, columns.fields) or (None, [])
+def show_preview(planned: PlannedJob) -> None:
+    shown = []
+    for rendered in planned.render(planned.plan.parts.values()):
+        _, answers = planned.destination.read_answers(rendered.part.name) or (None, [])
         for number, (row, answer) in enumerate(zip(rendered.rows, answers, strict=False)):
-            name = row_id(part.shard.name, part.start + number // context.job.samples)
+            name = planned.plan.row_id(rendered.part, number)
             prompt = [] if isinstance(row, Answer) else [show_start(row)]
             shown.append("\n".join([f"--- {name}", *prompt, show_answer(answer)]))
         if len(shown) >= _PREVIEWED:

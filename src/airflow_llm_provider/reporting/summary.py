@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
-_COUNTED = ("rows", "failed", "skipped", "cut_off", "truncated", "prompt_tokens", "completion_tokens")
+_COUNTED = ("rows", "failed", "skipped", "cut_off", "empty", "truncated", "prompt_tokens", "completion_tokens")
 _SUMMED = ("new_rows", "reused", "new_tokens", "cached_tokens", "duplicates", "retries", "restarts")
 
 
@@ -28,6 +28,7 @@ def summarise(job: Job, counts: Counts, by_worker: Sequence[RunStats]) -> Summar
     return {
         "format_version": FORMAT_VERSION,
         "model": str(job.engine.model),
+        "models": sorted(counts.models),
         "destination": job.folder,
         "preview": job.preview,
         "paused": False,
@@ -52,5 +53,9 @@ def log_summary(job: Job, summary: Summary, counts: Counts) -> None:
     log.info("%s%sResults: %s", f"{job.name}: " if job.name else "", said.format_map(summary), summary["destination"])
     if counts.failed:
         log.warning("Failed rows have their error in the results:\n%s", counts.explain_errors())
+    if counts.empty:
+        log.warning("%s answer(s) are empty.", f"{counts.empty:,}")
+    if len(counts.models) > 1:
+        log.info("The server answered under several names: %s.", ", ".join(map(repr, summary["models"])))
     if counts.truncated:
         log.warning("%d rows had their truncate_column shortened to fit the model.", counts.truncated)

@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_llm_provider.sources.schemas import is_list, plain
+from airflow_llm_provider.sources.schemas import RESERVED, is_list, plain
 
-AS_WRITTEN = "__llm_as_written__"
+AS_WRITTEN = f"{RESERVED}as written"
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 #: The metadata of a schema whose types were inferred from JSON. Any of its columns can be read as text too.
 INFERRED = {b"inferred": b"true"}
+#: Unicode keeps this character for a program's inner use. It starts the name of a column of our own.
+RESERVED = "\ufdd0"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -57,6 +59,8 @@ def plain_schema(schema: pa.Schema, where: str) -> pa.Schema:
         twice = next(name for name in schema.names if schema.names.count(name) > 1)
         raise InvalidInput(f"{where} has two columns named {twice!r}. Rename one.")
     for field in schema:
+        if field.name.startswith(RESERVED):
+            raise InvalidInput(f"The column {field.name!a} of {where} starts with a reserved character. Rename it.")
         if _depth(field.type) > limits.NESTING:
             raise limits.too_deep(f"Column {field.name!r} of {where}")
     return pa.schema([(field.name, plain(field.type)) for field in schema])

@@ -6,17 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
+from airflow_llm_provider.checkpoint.classifier import Classified, Classifier
 from airflow_llm_provider.checkpoint.counts import Counts
-from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.dispatch.order import Item, item_for, sort_block, store_block
 from airflow_llm_provider.modes.base import Prepared
 from airflow_llm_provider.planning.sizes import BLOCK, batch_size
 from airflow_llm_provider.scratch import Scratch, disk_room
-from airflow_llm_provider.types import Answer
-from airflow_llm_provider.working.reuse import Reuse
-from airflow_llm_provider.working.share import Earlier, OpenPart, Share
+from airflow_llm_provider.working.share import OpenPart, WorkerShare
 
 log = logging.getLogger(__name__)
 
@@ -56,14 +52,14 @@ class Intake:
     :param hungry: Says whether the engine is short of work, so that a block had better be small than late.
     """
 
-    def __init__(self, share: Share, reuse: Reuse, hungry: Callable[[], bool]) -> None:
-        self._share, self._reuse, self._hungry, self._mode = share, reuse, hungry, share.mode
+    def __init__(self, share: WorkerShare, classifier: Classifier, hungry: Callable[[], bool]) -> None:
+        self._share, self._classifier, self._hungry, self._mode = share, classifier, hungry, classifier.mode
         room = disk_room()
-        self._batch = batch_size(room if share.mode.sorts_rows else 0)
+        self._batch = batch_size(room if self._mode.sorts_rows else 0)
         self._scratch = Scratch(bool(room))
         self._block: list[Item[Work]] = []
         self._block_bytes, self._block_begun = 0.0, time.monotonic()
-        if not room and share.mode.sorts_rows and share.rows - share.finished.rows > BLOCK.rows:
+        if not room and self._mode.sorts_rows and share.rows - share.finished.rows > BLOCK.rows:
             log.warning(
                 "%s has too little room, so rows are sorted and deduplicated only in blocks of up to %s. "
                 "To cover a million at a time, point TMPDIR at a larger disk.",
@@ -72,12 +68,14 @@ class Intake:
 
     def arrivals(self) -> Iterator[Arrival]:
         share, batch = self._share, 0.0
-        for position, (part, rendered) in enumerate(share.read()):
-            provenance = Provenance(part.stamp, rendered.digest, share.plan.engine_stamp)
-            opened = OpenPart(part, provenance, rendered.table, self._reuse.samples, self._scratch)
-            earlier, start, count = share.earlier(part.name, provenance), 0, len(rendered.rows)
+        for position, rendered in enumerate(share.read(self._mode)):
+            part, provenance = rendered.part, share.planned.provenance(rendered)
+            earlier, start, count = self._classifier.earlier(part, rendered.digest), 0, len(rendered.rows)
+            for made in earlier.provenances:
+                provenance = provenance.having_read(made.reads)
+            opened = OpenPart(part, provenance, rendered.table, share.plan.samples, self._scratch)
             for rows, size in rendered.rows.slices():
-                arrival = self._take_in(Arrival(opened, position), rows, start, earlier)
+                arrival = self._take_in(opened, position, self._classifier.classify(part, rows, start, earlier))
                 arrival.size = size * arrival.waiting / len(rows)
                 # Most answers are far shorter than they may be.
                 held = arrival.size + (rendered.table.nbytes / count + self._mode.answer_bytes / 4) * len(rows)
@@ -91,40 +89,18 @@ class Intake:
                     batch, self._scratch = 0.0, Scratch(self._scratch.on_disk)
                 yield arrival
 
-    def _take_in(self, arrival: Arrival, rows: list[Prepared | Answer], start: int, earlier: Earlier) -> Arrival:
-        opened, samples = arrival.opened, self._reuse.samples
-        results: dict[int, Answer] = {}
-        unanswered: list[tuple[int, Prepared, bytes]] = []
-        for number, row in enumerate(rows, start):
-            saved = earlier.answers.get(number)
-            if isinstance(row, Answer):
-                results[number] = saved if saved and row.error and not saved.error else row
-                arrival.unasked += not saved
-            elif saved:
-                results[number] = saved
-                arrival.reused += number in earlier.reused
-            else:
-                unanswered.append((number, row, self._reuse.key(row.requests, number % samples)))
-        replies = self._stored_replies(opened, unanswered)
-        for (number, row, key), reply in zip(unanswered, replies, strict=True):
-            if reply and (result := self._mode.result_of(reply)):
-                results[number] = replace(result, key=key)
-                arrival.reused += 1
-                continue
-            work = (replace(row, reply=reply) if reply else row, key)
-            self._block.append(item_for(arrival.position * PART_STEP + number, row.requests, key, work))
-            arrival.waiting += 1
-            arrival.needs_engine |= self._mode.asks_first and not reply
-        for number, answer in results.items():
-            arrival.counts.count(answer, opened.part.shard.name, opened.part.start + number // samples)
-        if results:
-            opened.keep(results).move_to(opened.scratch)
+    def _take_in(self, opened: OpenPart, position: int, found: Classified) -> Arrival:
+        arrival = Arrival(opened, position, unasked=found.unasked, reused=found.reused, waiting=len(found.unanswered))
+        first, part, samples = position * PART_STEP, opened.part, self._share.plan.samples
+        self._block += [
+            item_for(first + number, row.requests, key, (row, key)) for number, row, key in found.unanswered
+        ]
+        arrival.needs_engine = any(row.direct and not row.reply for _, row, _ in found.unanswered)
+        for number, answer in found.results.items():
+            arrival.counts.count(answer, part.shard.name, part.start + number // samples)
+        if found.results:
+            opened.keep(found.results).move_to(opened.scratch)
         return arrival
-
-    def _stored_replies(self, opened: OpenPart, rows: list[tuple[int, Prepared, bytes]]) -> list[Answer | None]:
-        if not (self._mode.asks_first and (self._reuse.cache or self._share.has_calls)):
-            return [None] * len(rows)
-        return self._reuse.find((row.requests[0], key, opened.row_id(number)) for number, row, key in rows)
 
     def _block_is_due(self) -> bool:
         waited = time.monotonic() - self._block_begun > _HUNGRY_SECONDS

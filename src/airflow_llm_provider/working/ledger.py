@@ -7,11 +7,12 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 
+from airflow_llm_provider.checkpoint.plan import Plan
 from airflow_llm_provider.checkpoint.tries import Try, TryReader, latest_by_worker, read_shares
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.job.limits import pause_time
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import OpenJob, PlannedJob
 from airflow_llm_provider.reporting.progress import LOG_SECONDS, duration, rows_of
 from airflow_llm_provider.threads import all_of, in_parallel, off_loop
 from airflow_llm_provider.working.recorder import Recorder
@@ -27,25 +28,32 @@ _REPORTS_PER_SHARE = 8
 class Ledger:
     """One task's view of its run. It learns of other tries from the records that they keep in the destinations."""
 
-    def __init__(self, contexts: Sequence[JobContext], worker: int = 0, workers: int = 1) -> None:
-        self._contexts, self._worker, self._workers = contexts, worker, workers
-        self._job, self._run = contexts[0].job, contexts[0].run
+    def __init__(self, jobs: Sequence[OpenJob], worker: int = 0, workers: int = 1) -> None:
+        self._jobs, self._worker, self._workers = jobs, worker, workers
+        self._job, self._run = jobs[0].job, jobs[0].run
         self.allowance = Allowance()
-        self._recorders: dict[JobContext, Recorder] = {}
-        self._readers = {context: TryReader(context.destination) for context in contexts}
-        self._stored: dict[JobContext, list[Try]] = {context: [] for context in contexts}
+        # The rest is by the jobs' folders.
+        self._readers = {one.job.folder: TryReader(one.destination) for one in jobs}
+        self._stored: dict[str, list[Try]] = {folder: [] for folder in self._readers}
+        self._recorders: dict[str, Recorder] = {}
+        #: Each plan, with the rows that each worker had left to make when it was written.
+        self._plans: dict[str, tuple[Plan, list[int]]] = {}
 
-    def add(self, context: JobContext, recorder: Recorder) -> None:
-        self._recorders[context] = recorder
+    async def expect(self, planned: PlannedJob) -> None:
+        """Count a job in, once it has its plan."""
+        shared = self._workers > 1
+        left = await off_loop(read_shares, planned.destination, planned.plan.id) if shared else planned.rows_left(1)
+        self._plans[planned.job.folder] = planned.plan, left
+
+    def add(self, planned: PlannedJob, recorder: Recorder) -> None:
+        self._recorders[planned.job.folder] = recorder
 
     @contextlib.asynccontextmanager
     async def keeping(self) -> AsyncIterator[None]:
         """Enforce the limits, and log the progress, for as long as the block lasts."""
-        if self._workers > 1:
-            await off_loop(self._read_shares)
         if self._workers > 1 or self._job.token_budget:
             await self._read_tries()
-        works = [self._log_progress()] if self._workers > 1 or self._contexts[1:] else []
+        works = [self._log_progress()] if self._workers > 1 or self._jobs[1:] else []
         if budget := self._job.token_budget:
             log.info("This run has paid for %s tokens of its token_budget.", f"{self._paid:,} of the {budget:,}")
             works.append(self._share_budget())
@@ -110,32 +118,30 @@ class Ledger:
             log.warning("The other workers' records can't be read just now: %s", error)
 
     async def _read_tries(self) -> None:
-        def read(context: JobContext) -> list[Try]:
-            return self._readers[context].read(self._run.id, context.plan.id if context.plan else None)
+        def read(folder: str) -> list[Try]:
+            return self._readers[folder].read(
+                self._run.id, self._plans[folder][0].id if folder in self._plans else None
+            )
 
-        self._stored = dict(zip(self._contexts, await off_loop(list, in_parallel(read, self._contexts)), strict=True))
+        self._stored = dict(zip(self._readers, await off_loop(list, in_parallel(read, self._readers)), strict=True))
         if budget := self._job.token_budget:
             self.allowance.lower_to(budget - (self._paid - self.allowance.paid_tokens))
-
-    def _read_shares(self) -> None:
-        for context in self._contexts:
-            context.rows_left = read_shares(context.destination, context.plan.id) if context.plan else []
 
     def _rows(self) -> tuple[int, int]:
         """Count the rows that are done, and all the rows, of the jobs that have been planned."""
         rows = left = 0
-        for context, plan in ((context, context.plan) for context in self._contexts if context.plan):
-            own = [self._recorders[context].update()] if context in self._recorders else []
-            latest = latest_by_worker([*self._stored[context], *own], plan.id)
-            by_worker = dict(enumerate(context.rows_left)) | {one.worker: one.rows - one.done_rows for one in latest}
+        for folder, (plan, shares) in self._plans.items():
+            own = [self._recorders[folder].update()] if folder in self._recorders else []
+            latest = latest_by_worker([*self._stored[folder], *own], plan.id)
+            by_worker = dict(enumerate(shares)) | {one.worker: one.rows - one.done_rows for one in latest}
             rows, left = rows + plan.rows, left + sum(by_worker.values())
         return rows - left, rows
 
     def _describe(self, done: int, rows: int) -> str:
-        counts = {"workers": self._workers, "jobs": len(self._contexts)}
+        counts = {"workers": self._workers, "jobs": len(self._jobs)}
         whole = " and ".join(f"{count} {name}" for name, count in counts.items() if count > 1) or "workers"
         said = f"All {whole} together: {rows_of(done, rows)}"
-        if unplanned := sum(bool(context.upstream and not context.plan) for context in self._contexts):
+        if unplanned := sum(bool(one.upstream) and one.job.folder not in self._plans for one in self._jobs):
             said += f", without {unplanned} job(s) whose rows aren't known yet"
         if budget := self._job.token_budget:
             said += f", {self._paid:,} of {budget:,} tokens paid"

@@ -11,18 +11,17 @@ import msgspec
 from airflow_llm_provider.checkpoint.tries import Try
 from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import ProviderError
-from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.reporting.progress import Progress
 from airflow_llm_provider.threads import in_thread
-from airflow_llm_provider.working.share import Share
+from airflow_llm_provider.working.share import WorkerShare
 
 log = logging.getLogger(__name__)
 
 
 class Recorder:
-    def __init__(self, context: JobContext, share: Share, progress: Progress) -> None:
-        self._destination, self._progress = context.destination, progress
-        run, now = context.run, datetime.now(UTC)
+    def __init__(self, share: WorkerShare, progress: Progress) -> None:
+        self._destination, self._progress = share.planned.destination, progress
+        run, now = share.planned.run, datetime.now(UTC)
         self.record = Try(
             run_id=run.id,
             plan_id=share.plan.id,

@@ -7,34 +7,36 @@ from typing import NoReturn
 
 import msgspec
 
-from airflow_llm_provider.checkpoint.destination import PAUSED, Destination
+from airflow_llm_provider.checkpoint.classifier import Classifier
+from airflow_llm_provider.checkpoint.destination import PAUSED
 from airflow_llm_provider.checkpoint.journal import (
-    SEGMENT_BYTES,
+    FILE_BYTES,
     Journal,
-    Page,
+    JournalEntry,
     encode_answers,
-    make_segments,
-    write_segments,
+    journal_files,
+    write_journal,
 )
+from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.scratch import Kept, Scratch
 from airflow_llm_provider.threads import all_of, first_of, off_loop
 from airflow_llm_provider.types import Answer
-from airflow_llm_provider.working.reuse import Reuse
-from airflow_llm_provider.working.share import OpenPart, Share
+from airflow_llm_provider.working.share import OpenPart, WorkerShare
 
 log = logging.getLogger(__name__)
 
 _UPLOADS = 4
-_MOST_UNSAVED_BYTES = 6 * SEGMENT_BYTES
+_MOST_UNSAVED_BYTES = 6 * FILE_BYTES
 
 
 class Results:
     """Holds one worker's open parts. It is used only on the event loop."""
 
-    def __init__(self, destination: Destination, share: Share, reuse: Reuse) -> None:
-        self._destination, self._share, self._reuse = destination, share, reuse
-        self._journal = Journal(destination, share.segments)
+    def __init__(self, share: WorkerShare, classifier: Classifier) -> None:
+        self._destination, self._share = share.planned.destination, share
+        self._reuse, self._mode = classifier.reuse, classifier.mode
+        self._journal = Journal(self._destination, share.inventory.journal_needs(share.plan))
         #: The seconds between two saves.
         self.interval = self._journal.interval
         #: The open parts, by their position in the share.
@@ -48,7 +50,8 @@ class Results:
     @property
     def is_behind(self) -> bool:
         """Whether so many answers wait for the destination that no more should be asked for."""
-        return self._in_memory > _MOST_UNSAVED_BYTES
+        calls = self._reuse.calls
+        return self._in_memory + (calls.unsaved_bytes if calls else 0) > _MOST_UNSAVED_BYTES
 
     @property
     def unwritten(self) -> int:
@@ -60,7 +63,7 @@ class Results:
         size = answer.size
         self._in_memory += size
         self._recent += size
-        if self._recent > SEGMENT_BYTES:
+        if self._recent > FILE_BYTES:
             self._save_due.set()
         self.count_off(position, 1)
 
@@ -86,22 +89,22 @@ class Results:
 
     async def settle(self) -> None:
         """After the last part, see to it that nothing is still on its way to the destination or the cache."""
-        await all_of(self._journal.settle(), *(off_loop(store.save) for store in self._reuse.stores))
+        await all_of(self._journal.settle(), *self._saving_stores())
         if self._reuse.calls and self._reuse.calls.has_written:
             await off_loop(self._reuse.calls.merge)
 
     async def save_for_pause(self) -> None:
         """Save all results, also those from the cache, so that the destination shows how many rows are left."""
         await all_of(self._save_journal(), off_loop(self._destination.write, PAUSED, b""))
-        pages = (
-            (opened.part.name, Page(opened.provenance, msgspec.Raw(encode_answers(opened.known()))))
+        entries = (
+            (opened.part.name, JournalEntry(self._provenance(opened), msgspec.Raw(encode_answers(opened.known()))))
             for opened in self.parts.values()
             if opened.has_unasked
         )
-        await off_loop(write_segments, self._destination, make_segments(pages))
+        await off_loop(write_journal, self._destination, journal_files(entries))
 
     async def save_what_is_left(self, seconds: float) -> None:
-        saves: list[Awaitable[None]] = [self._save_journal(), *(off_loop(store.save) for store in self._reuse.stores)]
+        saves: list[Awaitable[None]] = [self._save_journal(), *self._saving_stores()]
         for error in await asyncio.gather(*(asyncio.wait_for(save, seconds) for save in saves), return_exceptions=True):
             if isinstance(error, ProviderError | TimeoutError):
                 cause = str(error) or "the store is too slow."
@@ -118,32 +121,46 @@ class Results:
                 if not self._cleared:
                     await off_loop(self._share.clear)
                     self._cleared = True
-                data = await off_loop(self._share.encode, opened)
-            await off_loop(self._destination.write, opened.part.name, data)
+                data = await off_loop(self._share.encode, opened, self._provenance(opened))
+            await self._save_calls()
+            await off_loop(self._destination.write_result, opened.part.name, data)
             self._journal.written(opened.part.name)
             del self.parts[position], opened, data
             self._changed.set()
             self._complete.task_done()
 
     async def _save_often(self) -> NoReturn:
-        calls = self._reuse.calls
         while True:
             self._save_due.clear()
-            due = first_of(self._save_due.wait(), asyncio.sleep(self._journal.interval, True))
-            await all_of(self._save_journal(), due, *([off_loop(calls.save)] if calls else []))
+            await all_of(self._save_journal(), first_of(self._save_due.wait(), asyncio.sleep(self.interval, True)))
 
     async def _save_journal(self) -> None:
-        pages, to_move, size, self._recent = [], [], self._recent, 0
+        entries, to_move, size, self._recent = [], [], self._recent, 0
         for opened in self.parts.values():
             if opened.recent:
-                page, opened.recent = opened.keep(opened.recent), {}
-                pages.append((opened.part.name, Page(opened.provenance, msgspec.Raw(page.read()))))
-                to_move.append((page, opened.scratch))
-        await self._journal.save(pages)
+                held, opened.recent = opened.keep(opened.recent), {}
+                entries.append((opened.part.name, JournalEntry(self._provenance(opened), msgspec.Raw(held.read()))))
+                to_move.append((held, opened.scratch))
+        self._journal.add(entries)
+        await self._save_calls()
+        await self._journal.save()
         if to_move:
             await off_loop(_move, to_move)
         self._in_memory -= size
         self._changed.set()
+
+    async def _save_calls(self) -> None:
+        """A row's calls are saved before its result, so that a finished row can always be replayed."""
+        if (calls := self._reuse.calls) and calls.unsaved_bytes:
+            await off_loop(calls.save)
+
+    def _saving_stores(self) -> list[Awaitable[None]]:
+        stores = (self._reuse.calls, self._reuse.cache, self._share.wordings)
+        return [off_loop(store.save) for store in stores if store]
+
+    def _provenance(self, opened: OpenPart) -> Provenance:
+        reads = self._mode.reads()
+        return opened.provenance.having_read(None if reads is None else reads.items())
 
     async def _save_cache_often(self) -> None:
         """A slow cache must not hold the journal up, so it has a task of its own."""
@@ -153,15 +170,18 @@ class Results:
         await asyncio.Future()
 
     async def _clean_often(self) -> NoReturn:
-        """Delete journal segments whose parts are written, and stop if another run has replaced the plan."""
+        """Delete the journal's files whose parts are written, and stop if another run has replaced the plan."""
         while True:
             await asyncio.sleep(self._journal.interval)
             await off_loop(self._destination.check_plan)
-            await self._journal.prune()
+            if self._cleared:  # Until then, the journal may hold replaced results that a job which can't start leaves.
+                await self._journal.prune()
+            if wordings := self._share.wordings:
+                await off_loop(wordings.save)
             for store in self._reuse.stores:
                 await off_loop(store.merge, only_if_due=True)
 
 
-def _move(pages: list[tuple[Kept, Scratch]]) -> None:
-    for page, scratch in pages:
-        page.move_to(scratch)
+def _move(entries: list[tuple[Kept, Scratch]]) -> None:
+    for held, scratch in entries:
+        held.move_to(scratch)

@@ -1,22 +1,22 @@
 """One worker's share of a plan: reading its parts, with what earlier tries have answered, and encoding them."""
 
+import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import pyarrow as pa
 
-from airflow_llm_provider.checkpoint.columns import ResultColumns
-from airflow_llm_provider.checkpoint.counts import Counts, row_id, total
-from airflow_llm_provider.checkpoint.destination import CALLS, SUCCESS, Footer, accepted, encode_part, is_final
-from airflow_llm_provider.checkpoint.journal import decode_answers, encode_answers, read_segments
-from airflow_llm_provider.checkpoint.plan import Part, Plan, Provenance
-from airflow_llm_provider.errors import PlanReplaced
-from airflow_llm_provider.planning.context import JobContext
-from airflow_llm_provider.planning.fingerprint import differences, fingerprint
+from airflow_llm_provider.checkpoint.counts import Counts, total
+from airflow_llm_provider.checkpoint.destination import SUCCESS, Footer, encode_part
+from airflow_llm_provider.checkpoint.inventory import Inventory
+from airflow_llm_provider.checkpoint.journal import decode_answers, encode_answers
+from airflow_llm_provider.checkpoint.plan import Part, Provenance, row_id
+from airflow_llm_provider.checkpoint.wordings import Wordings
+from airflow_llm_provider.modes.base import Mode, Prepared
+from airflow_llm_provider.modes.prompts.reader import Row
+from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.planning.reading import RenderedPart, read_tables, render_part
-from airflow_llm_provider.scratch import Kept, Scratch, disk_room
+from airflow_llm_provider.scratch import Kept, Scratch
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import Answer
 
@@ -43,25 +43,25 @@ class OpenPart:
         self.recent: dict[int, Answer] = {}
         #: Whether it has results that needed no request. Those are not in the journal.
         self.has_unasked = False
-        self._pages: list[Kept] = []
+        self._held: list[Kept] = []
 
     def row_id(self, number: int) -> str:
         return row_id(self.part.shard.name, self.part.start + number // self._samples)
 
     def keep(self, answers: dict[int, Answer]) -> Kept:
         """Hold results in their encoded form, which the caller may move to the scratch file."""
-        self._pages.append(page := Kept(encode_answers(answers)))
-        return page
+        self._held.append(held := Kept(encode_answers(answers)))
+        return held
 
     def table(self) -> pa.Table:
         return pa.ipc.open_stream(self._table.read()).read_all()
 
     def known(self) -> dict[int, Answer]:
         """Return the results so far, by their output row."""
-        # The event loop may move the recent ones to a page meanwhile, so those are looked at first.
+        # The event loop may encode the recent ones meanwhile, so those are looked at first.
         answers = dict(self.recent)
-        for page in self._pages:
-            answers |= decode_answers(page.read())
+        for held in self._held:
+            answers |= decode_answers(held.read())
         return answers
 
     def answers(self) -> list[Answer]:
@@ -69,96 +69,42 @@ class OpenPart:
         return [answers[number] for number in range((self.part.stop - self.part.start) * self._samples)]
 
 
-@dataclass
-class Earlier:
-    """A part's results from earlier tries, and which of them ``overwrite`` has carried over."""
-
-    answers: dict[int, Answer]
-    reused: set[int]
-
-    def add(self, answers: dict[int, Answer], *, same_engine: bool, reused: bool = False) -> None:
-        """Take over the answers, and those errors that asking again wouldn't mend."""
-        for number, answer in answers.items():
-            present = self.answers.get(number)
-            if answer.error and (present or answer.error.transient or not same_engine):
-                continue
-            if not present or present.error:
-                self.answers[number] = answer
-                if reused:
-                    self.reused.add(number)
-
-
-class Share:
+class WorkerShare:
     """Worker ``index`` of ``workers`` owns every Nth part. All of this blocks, so it runs off the event loop."""
 
-    def __init__(self, context: JobContext, plan: Plan, index: int, workers: int) -> None:
-        job, destination = context.job, context.destination
-        self._context, self.plan, self.index, self.workers = context, plan, index, workers
-        self.mode = context.mode(plan.schema)
-        self._columns = ResultColumns(job, self.mode, plan.schema)
-        planned = {**plan.fingerprint, **plan.prompt}
-        own = {**fingerprint(job, plan.weights, self._columns.carried), **context.prompt.value}
-        if change := next(differences(planned, own), None):
-            raise PlanReplaced(f"The job has changed since it was planned: {change}. Run the plan task again.")
-
+    def __init__(self, planned: PlannedJob, index: int, workers: int) -> None:
+        self.planned, self.plan, self.index, self.workers = planned, planned.plan, index, workers
+        plan, job = planned.plan, planned.job
         mine = dict(itertools.islice(plan.parts.items(), index, None, workers))
-        files = destination.files()
-        looked_after = {name for name in files if name in mine or (index == 0 and name not in plan.parts)}
-        footers = destination.footers({name: files[name] for name in looked_after})
-        self._right = accepted(plan, footers)
-        self._stale = [name for name in footers if name not in self._right]
-        final = {name: footer for name, footer in self._right.items() if is_final(plan, name, footer)}
+        # The first worker also looks after the parts that the plan no longer has.
+        self.inventory = Inventory(planned.destination, lambda name: name in mine or not (index or name in plan.parts))
+        final = self.inventory.final_parts(plan)
         self.pending = [part for name, part in mine.items() if name not in final]
         self.finished = total(footer.counts for footer in final.values())
         self.rows = sum(part.stop - part.start for part in mine.values()) * job.samples
-        self.has_calls = any(name.startswith(f"{CALLS}/") for name in files)
+        # A destination holds no input that keep_columns leaves out, and a wording may hold some.
+        has_wordings = self.pending and job.function and job.keep_columns is None and not job.preview
+        self.wordings = Wordings(planned.destination) if has_wordings else None
 
-        self._pages: dict[str, list[tuple[Provenance, bool, Kept]]] = defaultdict(list)
-        #: The journal's segments, each with the parts that need it.
-        self.segments: dict[str, set[str]] = {}
-        scratch, one_copy = Scratch(bool(disk_room())), dict[Provenance, Provenance]()
-        for segment, pages in read_segments(destination, files):
-            useful = {name for name, page in pages.items() if name not in final and plan.accepts(name, page.provenance)}
-            self.segments[segment] = {plan.parts[name].name for name in useful}
-            for name, page in ((name, pages[name]) for name in useful & mine.keys()):
-                provenance = one_copy.setdefault(page.provenance, page.provenance)
-                self._pages[name].append((provenance, page.reused, scratch.keep(bytes(page.answers))))
-
-    def read(self) -> Iterator[tuple[Part, RenderedPart]]:
-        parts, context = self.pending, self._context
-        if context.first_part and context.first_part.name == parts[0].name:
-            yield parts[0], context.first_part
-            parts = parts[1:]
-        context.first_part = None
-        by_shard = (list(some) for _, some in itertools.groupby(parts, lambda part: part.shard.number))
+    def read(self, mode: Mode) -> Iterator[RenderedPart]:
+        by_shard = (list(some) for _, some in itertools.groupby(self.pending, lambda part: part.shard.number))
         for part, table in itertools.chain.from_iterable(in_parallel(self._tables, by_shard, _SHARDS_AHEAD)):
-            yield part, render_part(self.plan, self.mode, part, table)
-
-    def earlier(self, name: str, provenance: Provenance) -> Earlier:
-        """Return what the part's file and the journal hold for exactly these rows and requests."""
-        earlier = Earlier({}, set())
-        saved = self._context.destination.read_answers(name, self._columns.fields) if name in self._right else None
-        if saved and saved[0].digest == provenance.digest:
-            earlier.add(dict(enumerate(saved[1])), same_engine=saved[0].engine_stamp == provenance.engine_stamp)
-        for of_page, reused, page in self._pages.pop(name, ()):
-            if of_page.digest == provenance.digest:
-                same_engine = of_page.engine_stamp == provenance.engine_stamp
-                earlier.add(decode_answers(page.read()), same_engine=same_engine, reused=reused)
-        return earlier
+            note = functools.partial(_note, self.wordings, part.name) if self.wordings else None
+            yield render_part(self.plan, mode, part, table, note)
 
     def clear(self) -> None:
         """Remove the parts that this plan replaces, and any ``_SUCCESS`` that the run before it wrote at its end."""
-        self._context.destination.delete([SUCCESS])
-        self._context.destination.delete(self._stale)
+        self.planned.destination.delete([SUCCESS])
+        self.planned.destination.delete(self.inventory.footers.keys() - self.inventory.right_parts(self.plan).keys())
 
-    def encode(self, opened: OpenPart) -> bytes:
+    def encode(self, opened: OpenPart, provenance: Provenance) -> bytes:
         """Return the file of a complete part."""
-        part, samples, answers, counts = opened.part, self._context.job.samples, opened.answers(), Counts()
+        part, samples, answers, counts = opened.part, self.plan.samples, opened.answers(), Counts()
         for row, answer in enumerate(answers):
             counts.count(answer, part.shard.name, part.start + row // samples)
-        table = self._columns.table(part, opened.table(), answers)
-        footer = Footer(provenance=opened.provenance, counts=counts)
-        data, is_large = encode_part(table, footer, self._columns.row_keys(answers)), table.nbytes > _SMALL_PART
+        table = self.planned.columns.table(part, opened.table(), answers)
+        footer, keys = Footer(provenance=provenance, counts=counts), self.planned.columns.row_keys(answers)
+        data, is_large = encode_part(table, footer, keys), table.nbytes > _SMALL_PART
         del table
         if is_large:
             pa.default_memory_pool().release_unused()
@@ -166,5 +112,10 @@ class Share:
 
     def _tables(self, parts: list[Part]) -> Iterator[tuple[Part, pa.Table]]:
         """Return the tables of one shard's parts. If the shard is small, its reading begins at once."""
-        tables = read_tables(self._context.source, self.plan, parts)
+        tables = read_tables(self.planned.source, self.plan, parts)
         return itertools.chain([next(tables)], tables) if parts[0].shard.size <= _SMALL_SHARD else tables
+
+
+def _note(wordings: Wordings, part: str, prepared: Prepared, row: Row) -> None:
+    if prepared.direct:  # A file's address may be a signed one.
+        wordings.note(part, prepared.requests[0].prompt, list(row.values()))

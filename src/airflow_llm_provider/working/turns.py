@@ -9,17 +9,19 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.queue import Limits, RequestQueue
+from airflow_llm_provider.planning.caches import Caches
+from airflow_llm_provider.planning.identity import ModelIdentity
 from airflow_llm_provider.threads import off_loop
+from airflow_llm_provider.working.duplicates import RecentAnswers
 from airflow_llm_provider.working.ledger import Ledger
-from airflow_llm_provider.working.reuse import Caches
 
 
 @contextlib.asynccontextmanager
 async def taking_turns(
-    dispatcher: Dispatcher, ledger: Ledger, jobs: int, *, keep_engine: bool = False
+    dispatcher: Dispatcher, model: ModelIdentity, ledger: Ledger, jobs: int, *, keep_engine: bool = False
 ) -> AsyncIterator[list[Turn]]:
     """Give a turn for each job. Unless the engine is to be kept, it stops as soon as no job has more to ask."""
-    engine = SharedEngine(dispatcher, ledger, keep_engine)
+    engine = SharedEngine(dispatcher, model, ledger, keep_engine)
     turns = [Turn(engine, is_last=number == jobs - 1, is_alone=jobs == 1) for number in range(jobs)]
     accounting = asyncio.create_task(engine.keep_accounts())
     try:
@@ -31,9 +33,10 @@ async def taking_turns(
 
 
 class SharedEngine:
-    def __init__(self, dispatcher: Dispatcher, ledger: Ledger, keep: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, model: ModelIdentity, ledger: Ledger, keep: bool) -> None:
         self.dispatcher, self.ledger, self._keep = dispatcher, ledger, keep
-        self.caches = Caches(dispatcher.pool.deployment)
+        self.caches = Caches(model, writable=True)
+        self.recent = RecentAnswers()
         #: One job reads at a time, so that the memory doesn't grow with the number of jobs.
         self.reading = asyncio.Lock()
         self.unfinished: set[Turn] = set()
@@ -72,7 +75,7 @@ class Turn:
     """One job's use of the engine, from when it may begin to read until it has nothing more to ask."""
 
     def __init__(self, engine: SharedEngine, *, is_last: bool, is_alone: bool) -> None:
-        self._engine, self.caches, self.ledger = engine, engine.caches, engine.ledger
+        self._engine, self.caches, self.recent, self.ledger = engine, engine.caches, engine.recent, engine.ledger
         self.is_last, self.is_alone = is_last, is_alone
         self._reading = False
         engine.unfinished.add(self)

@@ -1,4 +1,4 @@
-"""The second stage reads, asks, journals and writes at the same time, so that the engine waits for none of it."""
+"""A worker reads, asks, journals and writes at the same time, so that the engine waits for none of it."""
 
 import asyncio
 import logging
@@ -7,63 +7,69 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
+from airflow_llm_provider.checkpoint.classifier import Classifier
 from airflow_llm_provider.checkpoint.counts import Counts, FirstRows, check_failures
+from airflow_llm_provider.checkpoint.reuse import follow_up_key, stored_key
+from airflow_llm_provider.checkpoint.row_asker import RowAsker
 from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.order import Item, SendOrder
 from airflow_llm_provider.dispatch.queue import RequestGroup, RequestQueue
 from airflow_llm_provider.errors import PlanReplaced, ProviderError
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.modes.base import Prepared
+from airflow_llm_provider.planning import PlannedJob
+from airflow_llm_provider.planning.replay import RememberingAsker
 from airflow_llm_provider.planning.sizes import BATCHES_HELD, BLOCK
 from airflow_llm_provider.reporting.progress import Progress
 from airflow_llm_provider.threads import all_of, each_off_loop, first_of, off_loop
 from airflow_llm_provider.types import Answer
+from airflow_llm_provider.working.duplicates import RecentAnswers
 from airflow_llm_provider.working.intake import PART_STEP, Arrival, Intake, Work
 from airflow_llm_provider.working.recorder import Recorder
 from airflow_llm_provider.working.results import Results
-from airflow_llm_provider.working.reuse import RecentAnswers, Reuse
-from airflow_llm_provider.working.row_asker import RowAsker
-from airflow_llm_provider.working.share import Share
+from airflow_llm_provider.working.share import OpenPart, WorkerShare
 from airflow_llm_provider.working.turns import Turn
 
 log = logging.getLogger(__name__)
 
 _LAST_SAVE_SECONDS = 3
+# The calls of this many of a part's first rows show how a steps function words its prompts.
+_ROWS_FOR_WORDINGS = 8
 
 
-async def answer_rows(context: JobContext, turn: Turn, index: int = 0, workers: int = 1) -> RunStats:
+async def answer_rows(planned: PlannedJob, turn: Turn, index: int = 0, workers: int = 1) -> RunStats:
     """Answer one worker's share of a job. The engine starts only if there is something to ask it."""
-    if not ((plan := context.plan) and plan.parts):
+    if not planned.pending:
         return RunStats()
     await turn.begin_reading()
-    if not (share := await off_loop(Share, context, plan, index, workers)).pending:
+    if not (share := await off_loop(WorkerShare, planned, index, workers)).pending:
         return RunStats()
     if workers > 1:
-        mine = f"{share.rows:,} of the {plan.rows:,} rows for {context.job.folder}"
+        mine = f"{share.rows:,} of the {planned.plan.rows:,} rows for {planned.job.folder}"
         log.info("Worker %d of %d has %s, with %d part(s) left to make.", index + 1, workers, mine, len(share.pending))
-    reuse = await off_loop(Reuse, context, plan, await off_loop(turn.caches.open, context))
-    if reuse.calls and share.has_calls:
-        await off_loop(reuse.calls.refresh)
-    return await Worker(context, share, reuse, turn).run()
+    cache = await off_loop(turn.caches.open, planned.job)
+    return await Worker(share, await off_loop(planned.classifier, share.inventory, cache), turn).run()
 
 
 class Worker:
-    def __init__(self, context: JobContext, share: Share, reuse: Reuse, turn: Turn) -> None:
-        self._context, self._share, self._mode, self._reuse, self._turn = context, share, share.mode, reuse, turn
-        self._results = Results(context.destination, share, reuse)
-        job = context.job.name or (None if turn.is_alone else context.job.folder)
+    def __init__(self, share: WorkerShare, classifier: Classifier, turn: Turn) -> None:
+        self._job, self._share, self._classifier, self._turn = share.planned.job, share, classifier, turn
+        self._mode, self._reuse, self._results = classifier.mode, classifier.reuse, Results(share, classifier)
+        job = self._job.name or (None if turn.is_alone else self._job.folder)
         worker = f"Worker {share.index + 1} of {share.workers}" if share.workers > 1 else None
         self._progress = Progress(share.rows, share.finished, ", ".join(filter(None, (worker, job))))
-        self._recorder = Recorder(context, share, self._progress)
-        turn.ledger.add(context, self._recorder)
+        self._recorder = Recorder(share, self._progress)
+        turn.ledger.add(share.planned, self._recorder)
         self._order = SendOrder[Work]()
         self._arrived, self._all_read = asyncio.Event(), False
         #: The rows that have been read and not yet answered, and the bytes of the latest one's requests.
         self._waiting, self._row_bytes = 0, 0.0
         # With a cache, an answer is as good for the task's later jobs, which may have been read before it came.
-        self._recent = turn.caches.recent if reuse.cache else RecentAnswers()
-        self._shares_answers = bool(reuse.cache and not turn.is_last)
-        self._first_rows = FirstRows(context.job)
+        self._recent = turn.recent if self._reuse.cache else RecentAnswers()
+        self._shares_answers = bool(self._reuse.cache and not turn.is_last)
+        self._first_rows = FirstRows(self._job)
         self._warned = False
+        #: How often the engine had been restarted when the model's files were last found to be unchanged.
+        self._checked_at = -1
 
     async def run(self) -> RunStats:
         results, recorder = self._results, self._recorder
@@ -80,14 +86,14 @@ class Worker:
         return self._progress.stats
 
     async def _answer_all(self) -> None:
-        limits, stats = self._context.job.limits(self._mode), self._progress.stats
+        limits, stats = self._job.limits(self._mode), self._progress.stats
         with self._turn.asking(
             limits, stats, lambda: BLOCK.share(self._waiting, self._waiting * self._row_bytes)
         ) as queue:
             work = all_of(self._read(queue), self._send(queue))
-            self._recorder.queue, supervising = queue, self._mode.supervise(queue)
+            self._recorder.queue = queue
             try:
-                await first_of(work, self._pause(queue), queue.failed(), self._progress.show(queue), supervising)
+                await first_of(work, self._pause(queue), queue.failed(), self._progress.show(queue))
             finally:
                 self._progress.note(queue)
                 self._recorder.queue = None
@@ -100,7 +106,7 @@ class Worker:
 
     async def _read(self, queue: RequestQueue) -> None:
         """Take the rows in. One batch follows another at once, so the engine never drains between them."""
-        intake = Intake(self._share, self._reuse, lambda: queue.hungry)
+        intake = Intake(self._share, self._classifier, lambda: queue.hungry)
         async with aclosing(each_off_loop(intake.arrivals())) as arrivals:
             async for arrival in arrivals:
                 self._take_in(arrival)
@@ -152,32 +158,47 @@ class Worker:
         if earlier and (reply := await asyncio.shield(earlier)) and (answer := self._mode.result_of(reply)):
             stats.new_rows += 1
             stats.duplicates += len(item.work[0].requests)
+            answer = _copy_of(answer)
         else:
             expected, answer = self._recent.expect(item.key) if item.key and may_recur else None, None
             try:
                 answer = await self._ask(item, group)
             finally:
                 if expected:
-                    self._recent.settle(expected, answer if answer and answer.key and not answer.error else None)
+                    self._recent.settle(expected, answer if answer and _may_be_shared(answer, item.key) else None)
         stats.new_rows += duplicates
         stats.duplicates += duplicates * len(item.work[0].requests)
         for row in item.rows:
             self._record(*divmod(row, PART_STEP), answer)
-            if duplicates and self._results.is_behind:
+            if duplicates:
+                answer = _copy_of(answer)
                 await self._wait_for_destination()
 
     async def _ask(self, item: Item[Work], group: RequestGroup) -> Answer:
         (prepared, key), (position, number) = item.work, divmod(item.rows[0], PART_STEP)
-        asker = RowAsker(group, self._reuse, self._results.parts[position].row_id(number), number % self._reuse.samples)
+        asker = self._asker(group, prepared, self._results.parts[position], number)
         place = self._first_rows.begin()
         answer = await self._mode.answer(prepared, asker)
+        if group.begun and (restarts := group.queue.restarts) != self._checked_at:
+            # An engine loads whatever the model's files hold at each of its starts.
+            self._turn.caches.model.check_unchanged()
+            self._checked_at = restarts
         if answer.error and not self._progress.counts.answered:
             self._first_rows.failed(place, answer.error)
         self._progress.answered(answer, asker.recalled_tokens, reused=bool(asker.recalled and not asker.paid))
-        if asker.followed_up or not prepared.requests:
+        if not prepared.direct:
             return answer
-        self._reuse.add_to_cache(prepared.requests[0], key, answer, asker.engine)
-        return replace(answer, key=key)
+        if asker.followed_up:
+            return replace(answer, key=follow_up_key(key, self._share.plan.fingerprint))
+        self._reuse.add_to_cache(prepared.requests[0], key, answer)
+        return replace(answer, key=stored_key(key))
+
+    def _asker(self, group: RequestGroup, prepared: Prepared, opened: OpenPart, number: int) -> RowAsker:
+        arguments = (group, self._reuse, opened.row_id(number), number % self._reuse.samples)
+        if number < _ROWS_FOR_WORDINGS and not prepared.requests and (wordings := self._share.wordings):
+            part, values = opened.part.name, list((prepared.row or {}).values())
+            return RememberingAsker(*arguments, note=lambda prompt, said: wordings.note(part, prompt, values + said))
+        return RowAsker(*arguments)
 
     def _record(self, position: int, number: int, answer: Answer) -> None:
         part, counts = self._results.parts[position].part, self._progress.counts
@@ -196,7 +217,7 @@ class Worker:
     def _note_errors(self, new_kinds: list[str]) -> None:
         for kind in new_kinds:
             log.warning("First row with the error %s: %s", kind, self._progress.counts.examples[kind])
-        check_failures(self._context.job, self._share.plan.rows, self._progress.counts)
+        check_failures(self._job, self._share.plan.rows, self._progress.counts)
 
     async def _wait_for_room(self, queue: RequestQueue) -> None:
         idle_since = time.monotonic()
@@ -217,3 +238,13 @@ class Worker:
         if time.monotonic() - since >= 3 and not self._warned:
             self._warned = True
             log.warning("The engine has room, but no more rows can be held, because %s.", cause)
+
+
+def _may_be_shared(answer: Answer, key: bytes) -> bool:
+    """Say whether a result is just the reply to its row's first requests."""
+    return answer.key == stored_key(key) and not answer.error
+
+
+def _copy_of(answer: Answer) -> Answer:
+    """Return an answer for a duplicate, which must not count the tokens of a shared call again."""
+    return replace(answer, call_tokens=None) if answer.call_tokens else answer

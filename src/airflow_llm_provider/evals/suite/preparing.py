@@ -16,7 +16,6 @@ from airflow_llm_provider.evals.spec import Eval
 from airflow_llm_provider.evals.suite.spec import Entry, Planned, Suite, check_names, naming
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.planning import check_jobs
-from airflow_llm_provider.planning.context import JobContext
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.columns import find_column, require_column
 from airflow_llm_provider.sources.opening import Surroundings, open_source
@@ -80,7 +79,7 @@ class TaskLoader:
 
 def _check_jobs(suite: Suite, plan: list[Planned], logins: Mapping[str, Login]) -> None:
     jobs = [(planned, job) for planned in plan for job in suite.jobs([planned])]
-    drafts = check_jobs([JobContext(job, logins) for _, job in jobs], logins)
+    drafts = check_jobs([job for _, job in jobs], logins)
     for (planned, job), draft in zip(jobs, drafts, strict=True):
         if draft is None:  # It reads another benchmark's answers, which aren't there yet.
             continue

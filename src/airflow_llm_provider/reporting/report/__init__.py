@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from airflow_llm_provider.checkpoint.destination import REPORT
 from airflow_llm_provider.checkpoint.tries import RUNS
 from airflow_llm_provider.errors import ProviderError
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import OpenJob, PlannedJob
 from airflow_llm_provider.reporting.report.page import render_page
 from airflow_llm_provider.reporting.report.section import Section
 from airflow_llm_provider.reporting.report.survey import CUT_OFF
@@ -34,16 +34,25 @@ _SECONDS = 180
 class RunReport:
     """:param worker: The number of a group's worker. It reports only if it fails, since no last task then runs."""
 
-    def __init__(self, contexts: Sequence[JobContext], worker: int | None = None) -> None:
-        self._contexts, self._worker, self._began = contexts, worker, datetime.now(UTC)
-        self._sections: dict[JobContext, Section] = {}
+    def __init__(self, jobs: Sequence[OpenJob], worker: int | None = None) -> None:
+        self._worker, self._began = worker, datetime.now(UTC)
+        # The rest is by the jobs' folders.
+        self._jobs = {one.job.folder: one for one in jobs}
+        self._failures: dict[str, ProviderError] = {}
+        self._sections: dict[str, Section] = {}
 
-    def write_job(self, context: JobContext, error: ProviderError | None = None) -> None:
+    def expect(self, planned: PlannedJob) -> None:
+        """Take note of a job's plan, without which there is nothing to say of its destination."""
+        self._jobs[planned.job.folder] = planned
+
+    def failed(self, opened: OpenJob, error: ProviderError) -> None:
+        self._failures[opened.job.folder] = error
+
+    def write_job(self, planned: PlannedJob, error: ProviderError | None = None) -> None:
         """Write a destination's report. This blocks."""
-        section = Section.read(context, self._began, error, max(_FEWEST_ROWS, _MOST_ROWS // len(self._contexts)))
-        if section.survey:
-            context.destination.write(REPORT, render_page([section]))
-        self._sections[context] = section
+        section = Section.read(planned, self._began, error, max(_FEWEST_ROWS, _MOST_ROWS // len(self._jobs)))
+        planned.destination.write(REPORT, render_page([section]))
+        self._sections[planned.job.folder] = section
 
     @contextlib.asynccontextmanager
     async def at_the_end(self) -> AsyncIterator[None]:
@@ -63,8 +72,8 @@ class RunReport:
             log.warning("The run's report could not be written: %r", failure)
 
     def _write_run(self, error: ProviderError | None) -> None:
-        sections = list(in_parallel(lambda context: self._section(context, error), self._contexts, 4))
-        if not (home := next((section.context for section in sections if section.survey), None)):
+        sections = list(in_parallel(lambda opened: self._section(opened, error), self._jobs.values(), 4))
+        if not (home := next((section.opened for section in sections if section.survey), None)):
             return
         for section in sections:
             _log_steps(section, f"{section.name}: " if sections[1:] else "")
@@ -76,16 +85,19 @@ class RunReport:
         if run.on_report:
             run.on_report(StoredReport(url, home.job.destination_conn_id, hashlib.sha256(page).hexdigest()))
 
-    def _section(self, context: JobContext, of_run: ProviderError | None) -> Section:
+    def _section(self, opened: OpenJob, of_run: ProviderError | None) -> Section:
         """Return the section of a job that has finished, or write the report of one that hasn't."""
-        if context.failure or context not in self._sections:
-            error = context.failure or (of_run if context.plan else None)
+        folder = opened.job.folder
+        error = self._failures.get(folder)
+        if not isinstance(opened, PlannedJob):
+            return Section(opened, self._began, error)
+        if error or folder not in self._sections:
             try:
-                self.write_job(context, error)
+                self.write_job(opened, error or of_run)
             except ProviderError as failure:
-                log.info("No report can be written to %s: %s", context.job.folder, failure)
-                return Section(context, self._began, error or failure)
-        return self._sections[context]
+                log.info("No report can be written to %s: %s", folder, failure)
+                return Section(opened, self._began, error or of_run or failure)
+        return self._sections[folder]
 
 
 def _log_steps(section: Section, prefix: str) -> None:

@@ -29,6 +29,6 @@ def render_page(sections: Sequence[Section]) -> bytes:
         "clipped": lambda text: shortened(text, longest),
         "kind_name": lambda kind: "cut off" if kind == CUT_OFF else kind,
     }
-    context, worst_first = sections[0].context, sorted(sections, key=severity)
-    values = {"sections": worst_first, "run": context.run, "engine": context.job.engine, "now": datetime.now(UTC)}
+    first, worst_first = sections[0].opened, sorted(sections, key=severity)
+    values = {"sections": worst_first, "run": first.run, "engine": first.job.engine, "now": datetime.now(UTC)}
     return render(__package__ or "", "run.html", helpers, **values).encode(errors="replace")

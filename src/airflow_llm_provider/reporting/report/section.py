@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from airflow_llm_provider.checkpoint.tries import RunStats, Try, read_tries
 from airflow_llm_provider.errors import Paused, ProviderError
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import OpenJob, PlannedJob
 from airflow_llm_provider.reporting.report.advice import NextStep, next_steps
 from airflow_llm_provider.reporting.report.asked import add_prompts
 from airflow_llm_provider.reporting.report.survey import Survey
@@ -18,7 +18,7 @@ State = Literal["failed", "paused", "gaps", "well", "skipped"]
 
 @dataclass
 class Section:
-    context: JobContext
+    opened: OpenJob
     #: When this task began.
     began: datetime
     #: Why the job didn't finish, if it didn't.
@@ -29,19 +29,16 @@ class Section:
     tries: list[Try] = field(default_factory=list)
 
     @classmethod
-    def read(cls, context: JobContext, began: datetime, error: ProviderError | None, most_rows: int) -> Self:
-        if context.plan is None:
-            return cls(context, began, error)
-        survey, pending = Survey(context, context.plan, most_rows), context.pending_shards
-        section = cls(context, began, error, survey, read_tries(context.destination))
+    def read(cls, planned: PlannedJob, began: datetime, error: ProviderError | None, most_rows: int) -> Self:
+        survey, pending = Survey(planned, most_rows), {part.shard.number for part in planned.pending}
+        section = cls(planned, began, error, survey, read_tries(planned.destination))
         if section.own_tries:  # A shard that earlier runs have finished is not read again.
-            rows = [row for row in survey.rows if pending is None or row.part.shard.number in pending]
-            add_prompts(context, context.plan, rows)
+            add_prompts(planned, [row for row in survey.rows if row.part.shard.number in pending])
         return section
 
     @property
     def name(self) -> str:
-        return self.context.job.name or self.context.job.folder
+        return self.opened.job.name or self.opened.job.folder
 
     @property
     def state(self) -> State:
@@ -51,16 +48,16 @@ class Section:
 
     @property
     def planned_rows(self) -> int:
-        return self.context.plan.rows if self.context.plan else 0
+        return self.opened.plan.rows if isinstance(self.opened, PlannedJob) else 0
 
     @cached_property
     def steps(self) -> list[NextStep]:
-        return next_steps(self.context.job, self.survey) if self.survey else []
+        return next_steps(self.opened.job, self.survey) if self.survey else []
 
     @cached_property
     def own_tries(self) -> list[Try]:
         """The tries of this run. Those from before a Dag run was cleared belong to it too."""
-        run = self.context.run
+        run = self.opened.run
         same = (run.dag_id, run.dag_run_id)
         return [
             one for one in self.tries if one.run_id == run.id or (run.dag_id and (one.dag_id, one.dag_run_id) == same)
@@ -72,7 +69,7 @@ class Section:
 
     @property
     def max_tokens(self) -> int | None:
-        most: int | None = self.context.job.make_mode().sampling.get("max_tokens")
+        most: int | None = self.opened.job.make_mode().sampling.get("max_tokens")
         return most
 
 

@@ -1,7 +1,6 @@
 """Finds out what a destination holds, from its parts and its journal, so that a report can't disagree with them."""
 
 import time
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +9,12 @@ from itertools import takewhile
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_llm_provider.checkpoint.columns import ResultColumns
-from airflow_llm_provider.checkpoint.counts import Counts, row_id, total
-from airflow_llm_provider.checkpoint.destination import Footer, accepted
-from airflow_llm_provider.checkpoint.journal import decode_answers, read_segments
-from airflow_llm_provider.checkpoint.plan import Part, Plan
+from airflow_llm_provider.checkpoint.counts import Counts, total
+from airflow_llm_provider.checkpoint.destination import Footer
+from airflow_llm_provider.checkpoint.inventory import Inventory
+from airflow_llm_provider.checkpoint.plan import Part, row_id
 from airflow_llm_provider.checkpoint.row_keys import RowKeys
-from airflow_llm_provider.planning.context import JobContext
+from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.reporting.preview import answer_text, shortened
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import Answer
@@ -28,7 +26,7 @@ LONGEST_TEXT = 4000
 #: A row that is shown without its prompt has this many of its input columns.
 MOST_COLUMNS = 6
 _EXAMPLES, _MEASURED_PARTS = 3, 200
-_SECONDS_FOR_PARTS, _SECONDS_FOR_JOURNAL = 15, 60
+_SECONDS_FOR_PARTS = 15
 
 #: A row's number in its part, its result, and its input.
 _Found = tuple[int, Answer, list[tuple[str, str]]]
@@ -55,33 +53,31 @@ class ShownRow:
 
 
 class Survey:
-    """All of this blocks. It takes a bounded time, and a few bytes of memory for each row in the journal.
+    """All of this blocks. It reads the parts for a bounded time.
 
     :param most: How many rows of each kind to list.
     """
 
-    def __init__(self, context: JobContext, plan: Plan, most: int) -> None:
-        self._context, self._plan, self.most = context, plan, most
-        files = context.destination.files()
-        footers = context.destination.footers(files)
-        right = accepted(plan, footers)
+    def __init__(self, planned: PlannedJob, most: int) -> None:
+        self._planned, self._plan, self.most = planned, planned.plan, most
+        inventory = Inventory(planned.destination)
+        footers, right = inventory.footers, inventory.right_parts(planned.plan)
         self.counts = total(footer.counts for footer in right.values())
         #: The rows of parts that are still there, though this plan replaces them.
         self.replaced_rows = sum(each.counts.rows for name, each in footers.items() if each and name not in right)
         #: Whether the parts say what their rows asked, so that their answers outlive a change of the job.
         self.has_keys = all(footer.format_version > 1 for footer in right.values())
-        self.in_journal, self.read_whole_journal = 0, True
+        self.in_journal = 0
         #: How many whole answers have each number of tokens, and the share of the rows that were measured.
         self.lengths, self.measured = Counter[int](), 1.0
         self._shown: dict[tuple[str, int], ShownRow] = {}
         self._taken = Counter[str]()
         if right:
-            columns = ResultColumns(context.job, context.mode(plan.schema), plan.schema)
-            self._fields, self._inputs = columns.fields, columns.carried.names[:MOST_COLUMNS]
+            self._fields, self._inputs = planned.columns.fields, planned.columns.carried.names[:MOST_COLUMNS]
             self._list_rows(right)
             self._measure(right)
-        if len(right) < len(plan.parts):
-            self._read_journal(files, right)
+        for part, answers in inventory.only_in_journal(planned.plan, settled=False):
+            self._add_from_journal(part, answers)
 
     @property
     def rows(self) -> list[ShownRow]:
@@ -102,7 +98,7 @@ class Survey:
         kinds = _kinds_of(answer)
         if self._has_room(kinds) if kinds else self._taken[_EXAMPLE] < _EXAMPLES and answer.finish_reason != "skipped":
             self._taken.update(kinds or [_EXAMPLE])
-            part, (row, sample) = self._plan.parts[name], divmod(number, self._context.job.samples)
+            part, (row, sample) = self._plan.parts[name], divmod(number, self._planned.job.samples)
             error = f"{answer.error.kind}: {answer.error.message}" if answer.error else ""
             error, text = shortened(error, LONGEST_TEXT), shortened(answer_text(answer), LONGEST_TEXT)
             self._shown[name, number] = ShownRow(part, part.start + row, sample, kinds, error, text, list(asked))
@@ -126,8 +122,8 @@ class Survey:
     def _notable_answers(self, name: str, kinds: Iterable[str], *, examples: bool) -> list[_Found]:
         large = {"logprobs", "reasoning"} if examples else {"logprobs", "reasoning", "embedding"}
         fields = {column: of_answer for column, of_answer in self._fields.items() if of_answer not in large}
-        table = self._context.destination.read_columns(name, [*self._inputs, *fields])
-        inputs, prefix = table.select(self._inputs), self._context.job.column_prefix
+        table = self._planned.destination.read_columns(name, [*self._inputs, *fields])
+        inputs, prefix = table.select(self._inputs), self._planned.job.column_prefix
         errors = pc.struct_field(table[f"{prefix}error"], "kind").to_pylist()
         reasons = table[f"{prefix}finish_reason"].to_pylist()
         numbers = set[int]()
@@ -145,56 +141,23 @@ class Survey:
         """Count the answers' lengths, in parts that are spread over the whole result."""
         if not self.counts.completion_tokens:
             return
-        prefix, until, rows = self._context.job.column_prefix, time.monotonic() + _SECONDS_FOR_PARTS, 0
+        prefix, until, rows = self._planned.job.column_prefix, time.monotonic() + _SECONDS_FOR_PARTS, 0
         tokens, reason, error = columns = [prefix + name for name in ("completion_tokens", "finish_reason", "error")]
         names = list(footers)[:: -(-len(footers) // _MEASURED_PARTS)]
         in_time = takewhile(lambda _: time.monotonic() < until, names)
-        for table in in_parallel(lambda name: self._context.destination.read_columns(name, columns), in_time, 8):
+        for table in in_parallel(lambda name: self._planned.destination.read_columns(name, columns), in_time, 8):
             is_whole = pc.and_(pc.is_null(table[error]), pc.fill_null(pc.not_equal(table[reason], "length"), True))
             self.lengths.update(table[tokens].filter(is_whole).drop_null().to_pylist())
             rows += len(table)
         self.measured = rows / self.counts.rows
 
-    def _read_journal(self, files: Iterable[str], written: Mapping[str, Footer]) -> None:
-        """Count each row once. Where tries left a row both an error and an answer, the answer is its result."""
-        outcomes: dict[tuple[bool, tuple[str, ...]], int] = {}
-        #: For each part, the number of each row's outcome, or 0 if it has none yet.
-        states: dict[str, array[int]] = {}
-        failures, until = {0}, time.monotonic() + _SECONDS_FOR_JOURNAL
-        for _, pages in read_segments(self._context.destination, files):
-            if time.monotonic() > until:
-                self.read_whole_journal = False
-                break
-            for name, page in pages.items():
-                if name in written or not self._plan.accepts(name, page.provenance):
-                    continue
-                part = self._plan.parts[name]
-                if (state := states.get(name)) is None:
-                    state = states[name] = array("B", bytes((part.stop - part.start) * self._context.job.samples))
-                for number, answer in decode_answers(page.answers).items():
-                    if number >= len(state) or state[number] not in failures or (state[number] and answer.error):
-                        continue
-                    outcome = (answer.finish_reason == "skipped", tuple(_kinds_of(answer)))
-                    if state[number] and (superseded := self._shown.pop((name, number), None)):
-                        self._taken.subtract(superseded.kinds)
-                    state[number] = outcomes.setdefault(outcome, len(outcomes) + 1)
-                    self._offer(name, number, answer)
-                    if answer.error:
-                        failures.add(state[number])
-                    else:
-                        self._count_tokens(answer)
-        for (skipped, kinds), code in outcomes.items():
-            if rows := sum(state.count(code) for state in states.values()):
-                errors = {kind: rows for kind in kinds if kind != CUT_OFF}
-                self.counts.add(Counts(rows, rows * skipped, rows * (CUT_OFF in kinds), errors=errors))
-                self.in_journal += rows
-
-    def _count_tokens(self, answer: Answer) -> None:
-        self.counts.truncated += answer.input_truncated
-        self.counts.prompt_tokens += answer.prompt_tokens or 0
-        self.counts.completion_tokens += answer.completion_tokens or 0
-        if answer.completion_tokens and answer.finish_reason != "length":
-            self.lengths[answer.completion_tokens] += 1
+    def _add_from_journal(self, part: Part, answers: Mapping[int, Answer]) -> None:
+        self.in_journal += len(answers)
+        for number, answer in sorted(answers.items()):
+            self.counts.count(answer, part.shard.name, part.start + number // self._plan.samples)
+            self._offer(part.name, number, answer)
+            if answer.completion_tokens and not _kinds_of(answer):
+                self.lengths[answer.completion_tokens] += 1
 
 
 def input_texts(table: pa.Table, row: int) -> list[tuple[str, str]]:

@@ -33,7 +33,7 @@ def severity(section: Section) -> int:
 def verdict_of(sections: Sequence[Section]) -> Verdict:
     state = min(sections, key=severity).state
     title = TITLES[state]
-    if previews := sum(bool(section.context.job.preview) for section in sections):
+    if previews := sum(bool(section.opened.job.preview) for section in sections):
         title += " (a preview)" if previews == len(sections) else " (partly a preview)"
     return Verdict(state, title, _reason(sections, state))
 
@@ -58,9 +58,7 @@ def _reason(sections: Sequence[Section], state: State) -> str:
     unfinished = sum(bool(section.error) for section in sections)
     said = [f"{unfinished:,} of the jobs didn't finish"] if sections[1:] else []
     if surveys:
-        is_known = all(
-            section.survey.read_whole_journal if section.survey else not section.planned_rows for section in sections
-        )
+        is_known = all(section.survey or not section.planned_rows for section in sections)
         done = f"{'' if is_known else 'at least '}{counts.rows:,} of {rows} {_have(counts.rows)} a saved result"
         said.append(done + (f", of which {gaps}" if gaps else ""))
     return f"{', and '.join(said) or 'the job did not run'}."

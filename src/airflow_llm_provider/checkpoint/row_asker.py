@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from airflow_llm_provider.checkpoint.reuse import Reuse, stored_key
 from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.modes.asker import OF_ONE_ROW, Asker, Check, WouldAsk
 from airflow_llm_provider.modes.expected import as_replied
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Endpoint, Request
-from airflow_llm_provider.working.reuse import Reuse
 
 _CONTEXT_LENGTH = Request("context_length", "", OF_ONE_ROW)
 
@@ -45,7 +45,7 @@ class RowAsker(Asker):
         self._save(request, key, reply := await self._send(request))
         checked = await check(reply) if check and not reply.error else reply
         if not checked.error:
-            self._reuse.add_to_cache(request, key, reply, self.engine)
+            self._reuse.add_to_cache(request, key, reply)
         return checked
 
     async def once(self, request: Request, run: Callable[[], Awaitable[Answer]]) -> Answer:
@@ -74,7 +74,7 @@ class RowAsker(Asker):
             return
         self._save(request, key, as_replied(reply))
         if not reply.error:
-            self._reuse.add_to_cache(request, key, as_replied(reply), self.engine)
+            self._reuse.add_to_cache(request, key, as_replied(reply))
 
     async def _replay_first(self, request: Request) -> Answer:
         reply = await self._recall(request, self._reuse.key([request], self.sample))
@@ -94,7 +94,7 @@ class RowAsker(Asker):
 
     def _of_failure(self, request: Request, key: bytes, *, transient: bool) -> tuple[Request, bytes]:
         """Return the place of a failed reply. It has a key of its own, since a row that runs for real asks again."""
-        failed = Request("transient failure" if transient else "failure", key.hex(), request.sampling)
+        failed = Request("transient failure" if transient else "failure", stored_key(key).hex(), request.sampling)
         return failed, self._reuse.key([failed], 0)
 
     def _numbered(self, request: Request) -> tuple[Request, bytes]:
