@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 class ProviderOperator(BaseOperator):
     """Renders only strings that hold Jinja, so that ``stop=["\\n"]`` survives, and never renders in place."""
 
-    has_report = False
-
     def render_template(
         self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
     ) -> Any:
