@@ -1,11 +1,12 @@
 """What would fail only once an engine runs on real hardware is set rightly, or refused, before it starts."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from airflow_llm_provider.engines import VLLM, SGLang
-from airflow_llm_provider.errors import InvalidJob, RowFailed
+from airflow_llm_provider.engines import VLLM, LlamaCpp, SGLang
+from airflow_llm_provider.errors import InvalidJob, RowFailed, WouldMixResults
 from airflow_llm_provider.job import parse_engine
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.threads import Stop, run_until_stopped
@@ -118,3 +119,11 @@ def test_sglang_needs_a_parser_for_tools():
     with pytest.raises(InvalidJob, match="--tool-call-parser"):
         command(SGLang(model="m"), TOOLS)
     assert command(SGLang(model="m", args=["--tool-call-parser", "qwen25"]), TOOLS)
+
+
+def test_llamacpp_is_not_started_on_a_newer_commit_than_the_results_have(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="newer"))
+    with pytest.raises(WouldMixResults, match="newest commit, newer"):
+        command(LlamaCpp(model="org/model"))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="weights"))
+    assert "--hf-repo org/model" in command(LlamaCpp(model="org/model"))

@@ -10,10 +10,12 @@ from typing import Any, ClassVar
 import msgspec
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
-from airflow_llm_provider.errors import InvalidJob, SuspectedRefusal
+from airflow_llm_provider.errors import InvalidJob, SuspectedRefusal, WouldMixResults
+from airflow_llm_provider.models.weights import identify
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OPEN_SAMPLING, OPENAI_SAMPLING, OpenAIClient
 from airflow_llm_provider.protocols.verdicts import ErrorReply
+from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.types import Accelerator, Answer, Endpoint, EngineInfo, Launch, Load, Placement, Request
 
 
@@ -78,6 +80,17 @@ class LlamaCpp(Engine):
             args=[*flags(options), *self.args],
             env={"LLAMA_API_KEY": placement.api_key},
         )
+
+    def prepare(self, deployment: Deployment) -> Engine:
+        """It takes a repository's newest commit, whichever the destination has stayed at."""
+        newest = deployment.revision and identify(deployment.model, None, deployment.hub_token, None)
+        if newest and newest != deployment.revision:
+            raise WouldMixResults(
+                f"The results so far are from {self.model} at {deployment.revision}, but llama.cpp can only load the "
+                f"newest commit, {newest}. Give the job a new destination. To keep the weights fixed from now on, "
+                "download the GGUF file, and name that as the model."
+            )
+        return self
 
     def check(self) -> None:
         super().check()
