@@ -11,15 +11,22 @@ import airflow.sdk
 import pytest
 import yaml
 
-from airflow_llm_provider import engines, operators, runtimes
+from airflow_llm_provider import engines, operators, runtimes, sources
 from airflow_llm_provider.evals import Eval
 from airflow_llm_provider.evals.suite import Suite
 from airflow_llm_provider.job import Job, parse_engine, parse_jobs
 from airflow_llm_provider.operators.suite import PrepareSuiteOperator
+from airflow_llm_provider.publish import Publication
 from tests.support import fake_engine
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CHECKED = (
+    operators.BatchInferenceOperator,
+    operators.EvaluateOperator,
+    operators.PublishOperator,
+    PrepareSuiteOperator,
+)
 
 
 def examples(language):
@@ -57,6 +64,8 @@ def checked(task):
         if isinstance(getattr(task, name), airflow.sdk.XComArg):
             setattr(task, name, "answers/")
     task.render_template_fields(context)
+    if isinstance(task, operators.PublishOperator):
+        return task.parse()
     if isinstance(task, PrepareSuiteOperator):
         return task.parse({})
     return parse_jobs({name: getattr(task, name) for name in task.job_arguments})
@@ -65,7 +74,9 @@ def checked(task):
 @pytest.mark.parametrize("code", examples("python"))
 @pytest.mark.usefixtures("fake_vllm")
 def test_a_python_example_runs_and_what_it_builds_is_valid(code):
-    names = {name: getattr(module, name) for module in (engines, runtimes, operators) for name in module.__all__}
+    names = {
+        name: getattr(module, name) for module in (engines, runtimes, operators, sources) for name in module.__all__
+    }
     names |= {name: getattr(airflow.sdk, name) for name in ("DAG", "Asset", "task")}
     names["answer"] = SimpleNamespace(output="answers/")
     with airflow.sdk.DAG("example") as dag:
@@ -82,7 +93,7 @@ def test_a_python_example_runs_and_what_it_builds_is_valid(code):
             else:
                 exec(ast.unparse(statement), names)
     for task in (*dag.tasks, *tasks):
-        if isinstance(task, operators.BatchInferenceOperator | operators.EvaluateOperator | PrepareSuiteOperator):
+        if isinstance(task, CHECKED):
             assert checked(task)
 
 
@@ -91,6 +102,8 @@ def test_a_job_file_is_valid(text):
     arguments = yaml.safe_load(text)
     if "benchmarks" in arguments:
         assert Suite.parse(arguments)
+    elif "to" in arguments:
+        assert Publication.parse(arguments)
     elif "task" not in arguments:  # A task file is the harness's to read.
         assert Eval.parse(arguments) if "scorer" in arguments else parse_jobs(arguments)
 
@@ -119,10 +132,10 @@ def test_the_reference_and_the_job_have_the_same_arguments():
             "CHANGES_ANSWERS HttpClient",
         ),
         ("runtimes", "Deployment Docker Kubernetes Process Remote Replica Runtime Slurm SSH"),
-        ("operators", "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator"),
+        ("operators", "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator PublishOperator"),
         ("hooks", "EngineHook Server StorageHook"),
         ("evals", "Eval evaluate"),
-        ("sources", "Delta Iceberg"),
+        ("sources", "Delta Iceberg SQL"),
     ],
 )
 def test_the_public_names(module, names):

@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     stop, status = Stop(), 0
     try:
         with stop.on_signals():
-            from airflow_llm_provider.cli import commands
+            from airflow_llm_provider.cli import commands, publish
 
-            commands.COMMANDS[arguments.command](arguments, stop)
+            {**commands.COMMANDS, "publish": publish.publish_results}[arguments.command](arguments, stop)
     except (ProviderError, KeyboardInterrupt) as error:
         failure = error if isinstance(error, ProviderError) else Stopped(signal.SIGINT)
         print(f"airflow-llm: {failure}", file=sys.stderr)
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "run": "run a job, or resume it",
         "check": "check a job and show its first prompts, without starting or writing anything",
         "estimate": "ask a sample, and say what the whole job will take in tokens, time and accelerator-hours",
+        "publish": "write a job's results into a table by key",
         "eval": "score answers, and compare them with a baseline",
         "suite": "run many benchmarks on one load of a model, and give one verdict",
     }.items():

@@ -8,23 +8,27 @@ from typing import Any
 from airflow.sdk import BaseHook
 
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.hooks.databases import database_login
 from airflow_llm_provider.redaction import secret_values, spellings
 from airflow_llm_provider.runtimes.addresses import headers_of
+from airflow_llm_provider.sources.sql.login import DatabaseId
 from airflow_llm_provider.types import Login
 
 
 def logins(conn_ids: Iterable[str]) -> dict[str, Login]:
     """Look the Connections up. Do it on the main thread: Airflow's look-ups aren't safe from others."""
-    return {conn_id: _login(conn_id) for conn_id in set(conn_ids)}
+    conn_ids = list(conn_ids)
+    databases = {conn_id for conn_id in conn_ids if isinstance(conn_id, DatabaseId)}
+    return {conn_id: _login(str(conn_id), conn_id in databases) for conn_id in set(conn_ids)}
 
 
 def login_for(conn_id: str | None) -> Login | None:
     return _login(conn_id) if conn_id else None
 
 
-def _login(conn_id: str) -> Login:
+def _login(conn_id: str, database: bool = False) -> Login:
     try:
-        found = _connection(conn_id)
+        found = connection(conn_id)
     except Exception as error:
         # The class has moved between Airflow's releases. Any other failure may pass, and so stays retryable.
         if type(error).__name__ != "AirflowNotFoundException":
@@ -35,7 +39,7 @@ def _login(conn_id: str) -> Login:
         raise InvalidJob(
             f"There is no Airflow Connection {conn_id!r}. Create it, or set AIRFLOW_CONN_{conn_id.upper()}."
         ) from None
-    return Login(
+    login = Login(
         conn_id=conn_id,
         conn_type=found.conn_type,
         host=found.host,
@@ -45,9 +49,10 @@ def _login(conn_id: str) -> Login:
         password=found.password,
         extra=found.extra_dejson,
     )
+    return database_login(login, found) if database else login
 
 
-def _connection(conn_id: str) -> Any:
+def connection(conn_id: str) -> Any:
     if not getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None):
         # Outside a task, the SDK doesn't look in the metadata database.
         from airflow.models import Connection

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
-from airflow.sdk import Asset
+from airflow.sdk import Asset, AssetAlias
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_llm_provider.job import Job
     from airflow_llm_provider.operators.base import ProviderOperator
+    from airflow_llm_provider.sources.spec import SourceSpec
 
 
 def asset_events(context: Context, outlets: Sequence[Any], extra: dict[str, Any]) -> None:
@@ -36,16 +36,28 @@ def metrics(task: ProviderOperator, summaries: Sequence[dict[str, Any]]) -> None
             Stats.timing(f"llm.{name}_duration", timedelta(seconds=summary[f"{name}_seconds"]), tags=tags)
 
 
+def name_table(context: Context, outlets: Sequence[Any], table: SourceSpec, extra: dict[str, Any]) -> None:
+    """Make the table an asset of each alias among the outlets."""
+    from airflow_llm_provider.hooks.lineage import asset_uri
+
+    for outlet in outlets:
+        if isinstance(outlet, AssetAlias):
+            context["outlet_events"][outlet].add(Asset(asset_uri(table)), extra=extra)
+
+
 def lineage(jobs: Sequence[Job]) -> Any:
-    """Describe the jobs' inputs and outputs. Only the OpenLineage provider calls this, so it is installed."""
+    return lineage_of([job.source for job in jobs], [[job.folder] for job in jobs])
+
+
+def lineage_of(inputs: Sequence[list[str] | SourceSpec], outputs: Sequence[list[str] | SourceSpec]) -> Any:
+    """Only the OpenLineage provider calls this, so it is installed."""
     from airflow.providers.openlineage.extractors import OperatorLineage
     from openlineage.client.event_v2 import Dataset
 
-    def dataset(url: str) -> Any:
-        address = urlsplit(url)
-        if not address.scheme:
-            return Dataset(namespace="file", name=url)
-        return Dataset(namespace=f"{address.scheme}://{address.netloc}", name=address.path.lstrip("/") or "/")
+    from airflow_llm_provider.hooks.lineage import dataset_names
 
-    sources = dict.fromkeys(url for job in jobs for url in job.source_urls)
-    return OperatorLineage(inputs=list(map(dataset, sources)), outputs=[dataset(job.folder) for job in jobs])
+    def datasets(places: Sequence[list[str] | SourceSpec]) -> list[Any]:
+        names = dict.fromkeys(name for place in places for name in dataset_names(place))
+        return [Dataset(namespace=namespace, name=name) for namespace, name in names]
+
+    return OperatorLineage(inputs=datasets(inputs), outputs=datasets(outputs))

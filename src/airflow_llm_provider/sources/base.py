@@ -87,6 +87,8 @@ class Surroundings:
     copies_storage: Storage = field(default_factory=Storage)
     #: Whether nothing may be written to ``copies``, as in a check or an estimate.
     scratch_only: bool = True
+    #: In a preview, only this many rows will be used.
+    first_rows: int | None = None
     #: Leads ``models/tokenizer.py`` to the engine's tokenizer.
     tokenizer: Endpoint | None = None
 

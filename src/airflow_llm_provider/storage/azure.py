@@ -81,6 +81,18 @@ class Azure(ObjectStore):
     def delete(self, location: Location) -> None:
         self._client.get_blob_client(location.bucket, location.key).delete_blob()
 
+    def object_store(self, location: Location) -> tuple[str, dict[str, str]]:
+        credential, (endpoint, _, token) = self._client.credential, self._client.url.partition("?")
+        options = {"azure_storage_account_name": str(self._client.account_name)}
+        options |= {"azure_storage_endpoint": endpoint.rstrip("/"), "allow_http": "true"}
+        if hasattr(credential, "account_key"):
+            options["azure_storage_account_key"] = credential.account_key
+        elif hasattr(credential, "get_token"):
+            options["azure_storage_token"] = credential.get_token("https://storage.azure.com/.default").token
+        else:
+            options["azure_storage_sas_key"] = getattr(credential, "signature", token).lstrip("?")
+        return f"az://{location.bucket}/{location.key}", options
+
     def classify(self, error: BaseException) -> Fault | None:
         if isinstance(error, exceptions.ServiceRequestError | exceptions.ServiceResponseError):
             return Fault.UNREACHABLE

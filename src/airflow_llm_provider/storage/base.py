@@ -72,6 +72,10 @@ class Store(Protocol):
     def scan(self, location: Location, prefix: str, enter: Callable[[str], bool], retry: Retrier) -> Iterator[Entry]:
         """Yield the files that ``Storage.scan`` describes."""
 
+    def object_store(self, location: Location) -> tuple[str, dict[str, str]]:
+        """Return the URL and the options with which Rust's ``object_store`` reaches the location as we do."""
+        return location.url, {}
+
     def classify(self, error: BaseException) -> Fault | None:
         """Say which fault an error stands for, or return None if the error isn't this store's."""
 

@@ -75,6 +75,11 @@ class Storage:
         sign = partial(cast(ObjectStore, store).sign, version=entry.version, seconds=seconds)
         return retry("sign a URL for", location, sign)
 
+    def object_store(self, url: str) -> tuple[str, dict[str, str]]:
+        """Return a URL and ``storage_options`` for deltalake, which can't write through us. They hold secrets."""
+        location, store, retry = self._find(url)
+        return retry("get credentials for", location, store.object_store)
+
     def delete(self, url: str) -> None:
         location, store, retry = self._find(url)
         with suppress(NotFound):

@@ -47,7 +47,7 @@ class GCS(ObjectStore):
         except (GoogleAuthError, OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else str(error.args[0])
             raise base.refusal(login, f"gives no usable Google credentials: {cause}") from None
-        self._credentials = credentials
+        self._credentials, self._login, self._extra = credentials, login, extra
         endpoint = {"api_endpoint": extra["endpoint_url"]} if "endpoint_url" in extra else None
         # Objects belong to no project, and None would send the client looking for one.
         self._client = google.cloud.storage.Client(extra.get("project", "-"), credentials, client_options=endpoint)
@@ -111,6 +111,19 @@ class GCS(ObjectStore):
     def delete(self, location: Location) -> None:
         self._blob(location).delete(**_ONE_TRY)
 
+    def object_store(self, location: Location) -> tuple[str, dict[str, str]]:
+        extra = self._extra
+        if unknown := [name for name in ("impersonation_chain", "credential_config_file") if extra.get(name)]:
+            raise base.refusal(self._login, f"sets {unknown[0]!r}, which deltalake can't use: give it a key instead")
+        options = {"google_base_url": extra["endpoint_url"], "allow_http": "true"} if "endpoint_url" in extra else {}
+        if isinstance(self._credentials, google.auth.credentials.AnonymousCredentials):
+            options["google_skip_signature"] = "true"
+        elif "key_path" in extra:
+            options["google_service_account"] = extra["key_path"]
+        elif "keyfile_dict" in extra:
+            options["google_service_account_key"] = json.dumps(_key(extra["keyfile_dict"]))
+        return location.url, options
+
     def classify(self, error: BaseException) -> Fault | None:
         if isinstance(error, google.api_core.exceptions.GoogleAPICallError):
             return Fault.of_status(error.code)
@@ -133,10 +146,7 @@ def google_credentials(extra: dict[str, Any]) -> Any:
     if "key_path" in extra:
         credentials = service_account.from_service_account_file(extra["key_path"], scopes=scopes)
     elif "keyfile_dict" in extra:
-        key = _mapping(extra["keyfile_dict"])
-        # A key pasted into Airflow's form often has its line breaks escaped twice.
-        key["private_key"] = key.get("private_key", "").replace("\\n", "\n")
-        credentials = service_account.from_service_account_info(key, scopes=scopes)
+        credentials = service_account.from_service_account_info(_key(extra["keyfile_dict"]), scopes=scopes)
     elif config := extra.get("credential_config_file"):
         if isinstance(config, str) and not config.lstrip().startswith("{"):
             credentials, _ = google.auth.load_credentials_from_file(config, scopes=scopes)
@@ -147,6 +157,12 @@ def google_credentials(extra: dict[str, Any]) -> Any:
     if chain := _listed(extra.get("impersonation_chain", ())):
         credentials = google.auth.impersonated_credentials.Credentials(credentials, chain[-1], scopes, chain[:-1])
     return credentials.with_quota_project(extra["quota_project_id"]) if "quota_project_id" in extra else credentials
+
+
+def _key(value: Any) -> dict[str, Any]:
+    """A key pasted into Airflow's form often has its line breaks escaped twice."""
+    key = _mapping(value)
+    return key | {"private_key": key.get("private_key", "").replace("\\n", "\n")}
 
 
 def _listed(value: Any) -> list[str]:

@@ -32,7 +32,7 @@ _CODES = {
 class S3(ObjectStore):
     def __init__(self, login: Login | None) -> None:
         try:
-            self._client = _client(login)
+            self._session, self._client = _connect(login)
         except (botocore.exceptions.BotoCoreError, TypeError, ValueError) as error:
             raise base.refusal(login, f"can't be used for S3: {error}") from error
 
@@ -64,6 +64,17 @@ class S3(ObjectStore):
     def delete(self, location: Location) -> None:
         self._client.delete_object(Bucket=location.bucket, Key=location.key)
 
+    def object_store(self, location: Location) -> tuple[str, dict[str, str]]:
+        about = self._client.meta
+        options = {"aws_region": about.region_name.replace("aws-global", "us-east-1")}
+        if not re.fullmatch(r"https://s3(\.[\w-]+)?\.amazonaws\.com", about.endpoint_url):
+            options |= {"aws_endpoint_url": about.endpoint_url, "allow_http": "true"}
+        if about.config.signature_version is botocore.UNSIGNED:
+            return location.url, options | {"aws_skip_signature": "true"}
+        key = self._session.get_credentials().get_frozen_credentials()
+        options |= {"aws_access_key_id": key.access_key, "aws_secret_access_key": key.secret_key}
+        return location.url, options | ({"aws_session_token": key.token} if key.token else {})
+
     def classify(self, error: BaseException) -> Fault | None:
         errors = botocore.exceptions
         if isinstance(error, errors.ClientError):
@@ -78,7 +89,7 @@ class S3(ObjectStore):
         return Fault.OTHER if isinstance(error, errors.BotoCoreError) else None
 
 
-def _client(login: Login | None) -> Any:
+def _connect(login: Login | None) -> tuple[Any, Any]:
     extra = base.extras(login, ("aws", "s3"), ("s3_config_file", "profile", "aws_iam_role", "aws_account_id", "host"))
     services = extra.get("service_config", {})
     endpoint = services.get("s3", {}).get("endpoint_url", extra.get("endpoint_url"))
@@ -102,7 +113,7 @@ def _client(login: Login | None) -> Any:
     if login and "role_arn" in extra:
         sts = {"endpoint_url": services.get("sts", {}).get("endpoint_url"), **shared}
         session = _in_role(session, login, extra, sts)
-    return session.client("s3", endpoint_url=endpoint, **shared)
+    return session, session.client("s3", endpoint_url=endpoint, **shared)
 
 
 def _identity(login: Login | None, extra: dict[str, Any]) -> dict[str, Any]:

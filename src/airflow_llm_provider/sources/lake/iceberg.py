@@ -1,6 +1,7 @@
 """Opens a snapshot of an Iceberg table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,18 +33,22 @@ def open_iceberg(
     catalog: Login | None,
 ) -> Snapshot | None:
     """Return the snapshot that is named or pinned, or else the current one. None means that there is none."""
-    try:
-        if (table := load_table(name, storage, catalog)) is None or (
-            pin := pin or _choose(table, name, wanted)
-        ) is None:
-            return None
+    with _explained(name):
+        table = load_table(name, storage, catalog)
+    return snapshot_of(table, name, storage, pin or _choose(table, name, wanted), partitions) if table else None
+
+
+def snapshot_of(
+    table: Table, name: str, storage: Storage, pin: Pin | None = None, partitions: Mapping[str, Any] | None = None
+) -> Snapshot | None:
+    if (pin := pin or _choose(table, name, None)) is None:
+        return None
+    with _explained(name):
         if table.snapshot_by_id(pin.snapshot) is None or pin.schema_id not in table.schemas():
             raise InvalidInput(f"There is no {pin}: it may have expired. Name another in Iceberg(table, snapshot=...).")
         tasks = list(table.scan(snapshot_id=pin.snapshot).plan_files())
         schema = table.schemas()[pin.schema_id]
         columns = schema_to_pyarrow(schema)
-    except (ValueError, ValidationError, NotImplementedError, EOFError) as error:
-        raise _unreadable(name, f"pyiceberg says: {str(error)[:500]}") from None
     _check_readable(name, schema, tasks)
 
     deletes = Deletes(storage, table, pin.snapshot)
@@ -62,6 +67,14 @@ def _choose(table: Table, name: str, given: int | str | None) -> Pin | None:
         raise InvalidJob(f"{name} has no snapshot, tag or branch {wanted}. It may have expired: name another.")
     schema_id = table.schema().schema_id if snapshot.schema_id is None else snapshot.schema_id
     return Pin("iceberg", name, snapshot.snapshot_id, schema_id)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ValidationError, NotImplementedError, EOFError) as error:
+        raise _unreadable(name, f"pyiceberg says: {str(error)[:500]}") from None
 
 
 def _unreadable(name: str, cause: str) -> InvalidInput:

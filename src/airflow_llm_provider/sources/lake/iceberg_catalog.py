@@ -4,9 +4,11 @@ import io
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog import Catalog, load_catalog
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 from pyiceberg.io import FileIO, InputFile, OutputFile
 from pyiceberg.table import StaticTable, Table
@@ -30,8 +32,17 @@ def storage_url(location: str) -> str:
 class StorageIO(FileIO):
     """pyiceberg makes this from its properties, one of which is the ``Storage``."""
 
+    @classmethod
+    def properties_for(cls, storage: Storage) -> dict[str, Any]:
+        return {"py-io-impl": f"{cls.__module__}.{cls.__name__}", _STORAGE: storage}
+
+    @property
+    def storage(self) -> Storage:
+        storage: Storage = self.properties[_STORAGE]
+        return storage
+
     def new_input(self, location: str) -> InputFile:
-        return _StoredFile(location, self.properties[_STORAGE])
+        return _StoredFile(location, self.storage)
 
     def new_output(self, location: str) -> OutputFile:
         raise PermissionError("A source is only read.")
@@ -46,7 +57,7 @@ class _StoredFile(InputFile):
         self._storage, self._url = storage, storage_url(location)
 
     def __len__(self) -> int:
-        return len(self._storage.read(self._url))
+        return entry.size if (entry := self._storage.stat(self._url)) else len(self._storage.read(self._url))
 
     def exists(self) -> bool:
         return self._storage.stat(self._url) is not None
@@ -57,7 +68,7 @@ class _StoredFile(InputFile):
 
 def load_table(name: str, storage: Storage, catalog: Login | None) -> Table | None:
     """Return the table as it is now. None means that its folder holds nothing."""
-    properties: dict[str, Any] = {"py-io-impl": f"{__name__}.StorageIO", _STORAGE: storage}
+    properties = StorageIO.properties_for(storage)
     if catalog:
         return _from_catalog(name, catalog, properties)
     if name.endswith(".metadata.json"):
@@ -94,12 +105,25 @@ def _newest_metadata(storage: Storage, folder: str) -> str | None:
 
 
 def _from_catalog(name: str, login: Login, properties: dict[str, Any]) -> Table:
-    given: dict[str, Any] = {"init_catalog_tables": "false", **({"uri": login.host} if login.host else {})}
+    with catalog_errors(name, login):
+        return open_catalog(login, properties).load_table(name)
+
+
+def open_catalog(login: Login, properties: dict[str, Any], *, writable: bool = False) -> Catalog:
+    given: dict[str, Any] = {
+        "init_catalog_tables": str(writable).lower(),
+        **({"uri": login.host} if login.host else {}),
+    }
     if login.password:
         given |= {"credential": f"{login.login}:{login.password}"} if login.login else {"token": login.password}
     given |= {**login.extra, **properties}
+    return load_catalog(given.pop("name", login.conn_id), **given)
+
+
+@contextmanager
+def catalog_errors(name: str, login: Login) -> Iterator[None]:
     try:
-        return load_catalog(given.pop("name", login.conn_id), **given).load_table(name)
+        yield
     except (NoSuchTableError, NoSuchNamespaceError):
         raise InvalidJob(
             f"The catalog of Connection {login.conn_id!r} has no table {name!r}. Write it as namespace.table. "
@@ -109,11 +133,11 @@ def _from_catalog(name: str, login: Login, properties: dict[str, Any]) -> Table:
         raise
     except Exception as error:  # Each kind of catalog raises the errors of its own client.
         cause = f"{type(error).__name__}: {error}"
-        secrets = [login.password, *re.findall(r"://[^/:]*:([^@]+)@", str(given.get("uri")))]
+        secrets = [login.password, *re.findall(r"://[^/:]*:([^@]+)@", str(login.extra.get("uri", login.host)))]
         secrets += [value for key, value in login.extra.items() if re.search("token|secret|credential|password", key)]
         for secret in filter(None, secrets):
             cause = cause.replace(str(secret), "***")
         raise StorageError(
-            f"Can't load {name} from the catalog of Connection {login.conn_id!r} ({cause[:500]}). "
+            f"Can't use {name} in the catalog of Connection {login.conn_id!r} ({cause[:500]}). "
             "Check the Connection, and that pyiceberg's extra for this kind of catalog is installed."
         ) from None

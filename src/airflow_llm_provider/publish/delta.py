@@ -1,0 +1,78 @@
+"""A Delta Lake table. deltalake is given only the rows that change, and commits them onto the version that was read."""
+
+import re
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow as pa
+from deltalake import CommitProperties, DeltaTable, write_deltalake
+
+from airflow_llm_provider.errors import InvalidInput, InvalidJob, StorageError
+from airflow_llm_provider.publish.lake import LakeTable
+from airflow_llm_provider.publish.merge import Counts, Merge
+from airflow_llm_provider.publish.table import Overtaken
+from airflow_llm_provider.redaction import Redactor, has_secret_name
+from airflow_llm_provider.sources.lake.delta import open_delta
+from airflow_llm_provider.storage import Storage, join
+
+#: A first publish that was killed leaves these: data files, and a first commit that isn't in its place yet.
+_LEFT_BEHIND = re.compile(r"part-\d+-[0-9a-f-]{36}-c\d+[\w.]*\.parquet(#\d+)?|_delta_log/[^/]*(\.tmp|#\d+)")
+
+
+class DeltaLakeTable(LakeTable):
+    def __init__(self, scratch: duckdb.DuckDBPyConnection, root: str, storage: Storage) -> None:
+        self._root, self._storage = root, storage
+        snapshot = None if self._is_missing() else open_delta(root, None, None, storage, None)
+        super().__init__(scratch, f"the Delta table {root}", snapshot.schema if snapshot else None, snapshot)
+
+    def _is_missing(self) -> bool:
+        names = (entry.url.removeprefix(f"{self._root}/") for entry in self._storage.scan(self._root))
+        return all(map(_LEFT_BEHIND.fullmatch, names))
+
+    def _commit(self, merge: Merge, counts: Counts) -> None:
+        url, options = self._storage.object_store(self._root)
+        # deltalake would commit behind another writer's new rows, which could have the same keys.
+        only_first = CommitProperties(max_commit_retries=0)
+        try:
+            if self._snapshot is None:
+                write_deltalake(url, self._reader(merge), storage_options=options, commit_properties=only_first)
+                return
+            table = DeltaTable(url, self._snapshot.pin.snapshot, options)
+            if counts.updated or counts.deleted or len(merge.columns) < len(self._snapshot.schema):
+                self._merge_into(table, merge, only_first)
+            else:
+                write_deltalake(table, self._reader(merge), mode="append", commit_properties=only_first)
+        except Exception as error:  # deltalake raises the base class for some of its errors.
+            if self._has_moved_on():
+                raise Overtaken(f"Another writer kept changing {self.name}. Publish again when it has done.") from None
+            secrets = [value for name, value in options.items() if has_secret_name(name) or "sas" in name]
+            said = Redactor(secrets, {}).message(str(error))
+            if re.search("Invalid data found|Invariant|constraint", said, re.IGNORECASE):
+                raise InvalidInput(
+                    f"A row breaks a constraint of {self.name}, or leaves a required column out. Nothing was written."
+                ) from None
+            failure = StorageError if isinstance(error, OSError) else InvalidJob
+            raise failure(f"deltalake can't write {self.name}: {' '.join(said.split())[:500]}") from None
+
+    def _has_moved_on(self) -> bool:
+        following = self._snapshot.pin.snapshot + 1 if self._snapshot else 0
+        return bool(self._storage.stat(join(self._root, "_delta_log", f"{following:020}.json")))
+
+    def _merge_into(self, table: DeltaTable, merge: Merge, properties: CommitProperties) -> None:
+        names = [f"`{column.name.replace('`', '``')}`" for column in merge.columns]
+        values = {name: f"s.c{index}" for index, name in enumerate(names)}
+        match = " and ".join(f"t.{names[index]} = s.c{index}" for index in merge.key)
+        schema = pa.schema([*((f"c{at}", each.arrow) for at, each in enumerate(merge.columns)), ("gone", pa.bool_())])
+        batches = (pa.record_batch([*own.values(), *gone], schema) for own, gone in self._changes(merge, "", "gone"))
+        source = pa.RecordBatchReader.from_batches(schema, batches)
+        merger = table.merge(source, match, "s", "t", commit_properties=properties)
+        merger.when_matched_delete("s.gone").when_matched_update(values).when_not_matched_insert(values).execute()
+
+    def _reader(self, merge: Merge) -> pa.RecordBatchReader:
+        schema = pa.schema(pa.field(each.name, each.arrow, not each.required) for each in merge.columns)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for own, _ in self._changes(merge, ""):
+                yield pa.record_batch(list(own.values()), schema)
+
+        return pa.RecordBatchReader.from_batches(schema, batches())

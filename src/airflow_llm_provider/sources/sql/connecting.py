@@ -1,0 +1,92 @@
+"""Opens connections to databases, and turns their errors into ours, without a row's values or a password."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from airflow_llm_provider.errors import InvalidJob, ProviderError, StorageError, needs_extra
+from airflow_llm_provider.redaction import Redactor, has_secret_name
+from airflow_llm_provider.sources.sql.login import DatabaseLogin
+from airflow_llm_provider.types import Login
+
+log = logging.getLogger(__name__)
+
+#: For how long SQLite's or DuckDB's file may be locked by another process.
+LOCK_SECONDS = 600
+#: DuckDB would take most of the machine's memory, and keep more rows in it for each core.
+_DUCKDB_SETTINGS: dict[str, Any] = {"memory_limit": "512MB", "threads": 2}
+
+
+def connect(login: Login, *, read_only: bool = False) -> Any:
+    """Return a DB-API connection. PostgreSQL's is one of psycopg 3, whichever driver its hook has chosen."""
+    if login.conn_type == "duckdb":
+        return _duckdb(login, read_only)
+    assert isinstance(login, DatabaseLogin)
+    connection = login.connect()
+    if login.conn_type == "sqlite":
+        connection.execute(f"pragma busy_timeout = {LOCK_SECONDS * 1000}")
+    if login.conn_type != "postgres":
+        return connection
+    with needs_extra("sql", "PostgreSQL"):
+        import psycopg
+    if not isinstance(connection, psycopg.Connection):
+        with closing(connection):
+            connection = psycopg.connect(**connection.info.dsn_parameters, password=connection.info.password)
+    connection.row_factory, connection.prepare_threshold = psycopg.rows.tuple_row, None
+    connection.commit()
+    return connection
+
+
+def _duckdb(login: Login, read_only: bool) -> Any:
+    with needs_extra("sql", "DuckDB"):
+        import duckdb
+    if not login.host or login.host.startswith(":memory:"):
+        raise InvalidJob(f"Connection {login.conn_id!r} names no DuckDB file. Give the file's path as its host.")
+    path, deadline, waited = os.path.expanduser(login.host), time.monotonic() + LOCK_SECONDS, False
+    while True:
+        try:
+            connection = duckdb.connect(path, read_only, {**_DUCKDB_SETTINGS, **login.extra})
+        except duckdb.IOException as error:
+            if "lock" not in str(error).replace(path, "") or time.monotonic() > deadline:
+                raise
+            if not waited:
+                log.info("Another process has %s open. Waiting up to %s s for it.", path, LOCK_SECONDS)
+            waited = True
+            time.sleep(0.2)
+        else:
+            return connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
+
+
+@contextmanager
+def explaining(what: str, login: Login | None = None) -> Iterator[None]:
+    """Turn a driver's error into ours. It loses its cause, which a traceback would show with the values in it."""
+    try:
+        yield
+    except (ProviderError, MemoryError):
+        raise
+    except Exception as error:  # Each driver has classes of its own, which share only their names.
+        classes = {each.__name__ for each in type(error).__mro__}
+        if "Error" not in classes:
+            raise
+        secrets = [str(value) for name, value in login.extra.items() if has_secret_name(name)] if login else []
+        cause = Redactor([login.password if login else None, *secrets], {}).message(cause_of(error))[:1000].rstrip(".")
+        lasting = classes & {"ProgrammingError", "DataError", "IntegrityError", "NotSupportedError"}
+        if lasting or getattr(error, "sqlite_errorname", "") in ("SQLITE_ERROR", "SQLITE_READONLY"):
+            raise InvalidJob(f"{what}: {cause}.") from None
+        raise StorageError(f"{what}: {cause}. Check the Connection and the database.") from None
+
+
+def cause_of(error: Exception) -> str:
+    """Say what a database said. If it was about a row, only the kind of error is given, since it quotes the row."""
+    diagnosis, classes = getattr(error, "diag", None), {each.__name__ for each in type(error).__mro__}
+    said = getattr(diagnosis, "message_primary", None) or " ".join(str(error).split())
+    state = getattr(diagnosis, "sqlstate", None) or ""
+    # PostgreSQL keeps the row of a broken constraint out of the message itself, and SQLite never quotes one.
+    if state.startswith("23") or hasattr(error, "sqlite_errorname"):
+        return said
+    if classes & {"DataError", "IntegrityError", "InvalidInputException"} or state.startswith("P0"):
+        return f"{type(error).__name__} (the database's own words are left out, since they may quote a row)"
+    return said

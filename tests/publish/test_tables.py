@@ -1,0 +1,133 @@
+"""The rules of a publish are the same for each kind of table. tests/real/test_databases.py adds PostgreSQL."""
+
+import datetime as dt
+import json
+import logging
+import uuid
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from airflow_llm_provider.errors import InvalidInput, InvalidJob
+from tests.support.tables import KINDS, Sqlite, connected, run_publish
+
+
+@pytest.fixture(params=KINDS)
+def target(request, tmp_path, monkeypatch):
+    return connected(KINDS[request.param](tmp_path), monkeypatch)
+
+
+def labels(ids, texts, **others):
+    return {"id": ids, "label": pa.array(list(texts), pa.string()), **others}
+
+
+class TestEveryTable:
+    def test_only_what_changed_is_written_and_a_failed_row_keeps_its_value(self, target):
+        assert target.publish(labels([1, 2, 3, 4, 5], "abcde")) == {"inserted": 5}
+        night = labels([6, 3, 2, 1, 4, 7], ["f", None, "B", "a", None, None])
+        counts = {"inserted": 1, "updated": 2, "unchanged": 1, "deleted": 1, "failed": 2}
+        assert target.publish(night, failed=[1, 5], delete_missing=True) == counts
+        assert target.values() == {1: "a", 2: "B", 3: "c", 4: None, 6: "f"}
+        assert target.publish(night, failed=[1, 5], delete_missing=True) == {"unchanged": 4, "failed": 2}
+
+    def test_an_older_run_undoes_nothing_of_a_newer_one(self, target):
+        def night(day, ids, texts, **options):
+            return target.publish(
+                labels(ids, texts, day=[dt.date(2026, 3, day)] * len(ids)), version_column="day", **options
+            )
+
+        night(1, [1, 2], "ab")
+        assert night(2, [1, 3], "Ac", delete_missing=True) == {"inserted": 1, "updated": 1, "deleted": 1}
+        assert night(1, [1, 2], "ab", delete_missing=True) == {"unchanged": 2}
+        assert night(2, [3], "C") == {"updated": 1}
+        assert night(1, [1, 4], "ad") == {"inserted": 1, "unchanged": 1}
+        assert target.values() == {1: "A", 3: "C", 4: "d"}
+
+    def test_rows_are_deleted_only_where_the_results_have_the_value(self, target):
+        options = {"key": ["path", "id"], "delete_missing": "path", "version_column": "day"}
+        target.publish(labels(range(8), "abcdefgh", path=list("ppqqrrss"), day=[1, 1, 1, 1, 1, 1, 3, 3]), **options)
+        # q couldn't be read, r isn't among the results, and the table has a later s.
+        night = labels([0, None, 6, 9], ["a", None, "G", "j"], path=list("pqss"), day=[2] * 4)
+        assert target.publish(night, failed=[1], **options) == {"updated": 1, "unchanged": 2, "deleted": 1, "failed": 1}
+        assert target.values() == dict(zip([0, *range(2, 8)], "acdefgh", strict=True))
+
+    def test_an_empty_or_broken_night_cannot_empty_the_table(self, target):
+        target.publish(labels([1, 2, 3], "abc"))
+        assert target.publish(labels(pa.array([], pa.int64()), "")) == {}
+        assert target.publish(labels([1, 2, 3], [None] * 3), failed=range(3), delete_missing=True) == {"failed": 3}
+        with pytest.raises(InvalidInput, match="would empty the table"):
+            target.publish(labels(pa.array([], pa.int64()), ""), delete_missing=True)
+        with pytest.raises(InvalidInput, match="would delete 2 of the 3 rows"):
+            target.publish(labels([1], "A"), delete_missing=True)
+        assert target.values() == {1: "a", 2: "b", 3: "c"}
+        assert target.publish(labels([1], "a"), delete_missing=True, max_delete_share=1)["deleted"] == 2
+
+    def test_bad_input_is_named_without_its_values_before_anything_is_written(self, target, caplog):
+        caplog.set_level(logging.INFO)
+        target.make(labels([1], "a", stars=[5]))
+        for rows, options, message in [
+            (labels([1, None], "xy"), {}, "llm_row_id is 'a:1', the key 'id' is null"),
+            (labels(["7654321", "2", "7654321"], "xyz"), {}, "repeats .* 'a:0' and .* 'a:2'"),
+            (labels([1], "x", star=[1]), {}, "no column 'star' in .* Did you mean 'stars'"),
+            (labels([1], "x"), {"columns": {"label": "lable"}}, "'lable', which the results lack. Did you mean"),
+            (labels([1, 2, 3], "xyz", stars=["1", "2", "7654321 stars"]), {}, "'stars' .* can't hold .* 'a:2'"),
+            (labels([1, 2], "xy", stars=[1.0, 7654321.5]), {}, "'stars' .* can't hold .* 'a:1'"),
+            (labels([1, 2], "xy", stars=[1, None]), {"version_column": "stars"}, "'a:1', the column 'stars' is null"),
+        ]:
+            with pytest.raises(InvalidJob, match=message) as caught:
+                target.publish(rows, **options)
+            assert "7654321" not in f"{caught.value} {caught.value.__cause__} {caplog.text}"
+        assert target.rows() == [{"id": 1, "label": "a", "stars": 5}]
+
+    def test_a_users_table_keeps_its_other_columns(self, target):
+        target.make(labels([1, 2, 3], "abc", note=list("xxy")))
+        rows = {"ID": [2, 4], "llm_parsed": [{"label": "B"}, {"label": "d"}]}
+        assert target.publish(rows, columns={"Label": "llm_parsed.label"}) == {"inserted": 1, "updated": 1}
+        assert target.values() == {1: "a", 2: "B", 3: "c", 4: "d"}
+        assert target.values("note") == {1: "x", 2: "x", 3: "y", 4: None}
+
+    def test_a_table_whose_key_repeats_is_refused(self, target):
+        target.make(labels([1, 1], "ab"))
+        with pytest.raises(InvalidJob, match="several rows with one value of the key"):
+            target.publish(labels([1], "c"))
+
+    def test_names_stay_text(self, target):
+        target.name, odd = 'a"; drop table x; -- %s.b', ['i"d; --', "it's %s ?", "a.b `c`", "failed", "c0"]
+        for text, counts in (("x", {"inserted": 1}), ('\\N,"\n\\.\n', {"updated": 1})):
+            assert target.publish({name: ["k" if name == odd[0] else text] for name in odd}, key=odd[0]) == counts
+        assert target.rows() == [dict.fromkeys(odd, text) | {odd[0]: "k"}]
+
+    def test_every_result_column_is_written_by_default_and_a_row_that_moved_is_unchanged(self, target):
+        row = {
+            "price": Decimal("1.50"),
+            "day": dt.date(2026, 3, 1),
+            "naive": dt.datetime(2026, 3, 1, 5, 6, 7, 8),
+            "uuid": uuid.UUID(int=7),
+            "data": b"\0\\x",
+            "flag": True,
+            "empty": "",
+            "nothing": None,
+            "tags": ['a "b"\\', None, "NULL"],
+            "llm_parsed": {"label": "é", "scores": [0.1]},
+            "llm_embedding": [0.5, 0.25],
+        }
+        rows = {name: [value] * 2 for name, value in row.items()}
+        rows["uuid"] = pa.array([row["uuid"].bytes] * 2, pa.binary(16)).cast(pa.uuid())
+        rows["llm_embedding"] = pa.array(rows["llm_embedding"], pa.list_(pa.float32()))
+        assert target.publish({"id": [1, 2], **rows}, columns=None) == {"inserted": 2}
+        assert target.publish({"id": [2, 1], **rows}, columns=None) == {"unchanged": 2}
+        found = target.rows()[0]
+        assert set(found) == {"id", *row, "llm_row_id", "llm_error"}
+        for name, value in row.items():
+            if isinstance(found[name], str) and not isinstance(value, str):  # The table has no type for it.
+                assert isinstance(target, Sqlite) or name in ("uuid", "llm_embedding")
+                assert json.loads(found[name]) == value if isinstance(value, list | dict) else found[name] == str(value)
+            else:
+                assert (list(found[name]) if isinstance(value, list) else found[name]) == value
+
+    def test_a_preview_is_checked_and_not_written(self, target):
+        arguments = target.arguments(labels([1], "a"))
+        preview = (target.folder / "night-1").rename(target.folder / "_preview")
+        assert run_publish(arguments | {"results": preview})["preview"]
+        assert target.rows() == []
