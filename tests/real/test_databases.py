@@ -10,7 +10,6 @@ import time
 import uuid
 from decimal import Decimal
 
-import psycopg
 import pyarrow as pa
 import pytest
 
@@ -19,10 +18,9 @@ from airflow_llm_provider.hooks import StorageHook
 from airflow_llm_provider.sources import SQL
 from tests.publish import test_tables as shared
 from tests.support import databases
-from tests.support.airflow import REPOSITORY, Airflow
-from tests.support.fake_engine import answer_to
+from tests.support.airflow import REPOSITORY
 from tests.support.stores import free_ports
-from tests.support.tables import KINDS, Postgres, connected, run_publish
+from tests.support.tables import KINDS, Postgres, connected
 
 TestEveryTable = shared.TestEveryTable
 labels, NUMBERS = shared.labels, itertools.count()
@@ -195,7 +193,8 @@ def test_a_publish_that_is_killed_leaves_the_old_table_or_the_new(any_target):
             process.join(share * seconds)
             process.kill()
             process.join()
-            assert (found := pairs(target)) in (old, new)
+            found = pairs(target)
+            assert found in (old, new)
             cut_short += found == old
         process, began = target.start(arguments), time.monotonic()
         process.join()

@@ -105,7 +105,9 @@ def test_the_example_dag_asks_only_for_what_is_new_and_merges_by_id(bench, monke
         names = runpy.run_path(str(example))
         names["summarise"].engine.revision = "a" * 40  # The cache needs a commit, and no Hub can be asked for one.
         names["summarise"].render_template_fields({"ds": day, "params": {"lake": str(bench.folder)}})
-        names["merge"].function(names["summarise"].execute({}), str(bench.folder / "summaries"))
+        names["merge"].results = names["summarise"].execute({})
+        names["merge"].render_template_fields({"params": {"lake": str(bench.folder)}})
+        names["merge"].execute({})
         return {
             row["id"]: row["llm_response"]
             for row in pa.table(DeltaTable(bench.folder / "summaries").scan()).to_pylist()

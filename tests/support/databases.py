@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ SQL_BIN = VENVS / "sql/bin"
 
 
 @contextlib.contextmanager
-def running(command, port, **options):
+def running(command, port, stop=signal.SIGTERM, **options):
     def listening():
         assert server.poll() is None, f"{command[0]} has exited."
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -27,7 +28,7 @@ def running(command, port, **options):
             wait_for(listening, what=command[0])
             yield
         finally:
-            server.terminate()
+            server.send_signal(stop)
 
 
 @contextlib.contextmanager
@@ -40,7 +41,9 @@ def postgres(port, programs=BIN, *, durable=False):
         subprocess.run(
             [*user, programs / "initdb", "-D", data, "-Uairflow", "-Atrust", "-EUTF8", "--no-sync"], check=True
         )
-        with running([*user, programs / "postgres", "-D", data, f"-cfsync={durable}", "-k", data, *where], port):
+        with running(
+            [*user, programs / "postgres", "-D", data, f"-cfsync={durable}", "-k", data, *where], port, signal.SIGQUIT
+        ):
             wait_for(lambda: subprocess.call([programs / "pg_isready", *where, "-Uairflow", "-dpostgres"]) == 0)
             yield f"postgresql+psycopg://airflow@127.0.0.1:{port}/postgres"
 

@@ -69,8 +69,7 @@ class Target:
     def start_together(self, each_ones_arguments):
         """Publish in other processes, which all begin now."""
         context = multiprocessing.get_context("forkserver")
-        ours = (f"airflow_llm_provider.publish.{name}" for name in ("delta", "iceberg", "postgres"))
-        context.set_forkserver_preload([*ours, "airflow_llm_provider.hooks", "airflow.models.connection", "pandas"])
+        context.set_forkserver_preload(["tests.support.publisher"])
         ready = context.Barrier(len(each_ones_arguments) + 1)
         processes = [context.Process(target=run_publish, args=(each, self.env, ready)) for each in each_ones_arguments]
         for process in processes:

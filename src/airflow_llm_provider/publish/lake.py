@@ -119,7 +119,7 @@ class LakeTable(Table):
         """Yield the published columns of some changes by their names, and these other columns of theirs."""
         query = f"select {', '.join([merge.staged, *others])} from changes s {clauses}"
         with closing(self._scratch.cursor()) as cursor:
-            batches: Any = cursor.execute("set timezone = 'UTC'").execute(query).to_arrow_reader(_BATCH_ROWS)
+            batches: Any = cursor.execute("set timezone = 'UTC'").sql(query).to_arrow_reader(_BATCH_ROWS)
             for batch in batches:
                 arrays = batch.columns
                 yield {each.name: fit(arrays.pop(0), each.arrow) for each in merge.columns}, arrays

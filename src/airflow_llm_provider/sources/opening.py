@@ -1,7 +1,6 @@
 """Opens what a user gives as a source."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
@@ -10,10 +9,9 @@ from airflow_llm_provider.sources.files import FileSource
 from airflow_llm_provider.sources.files.listing import FoundTable
 from airflow_llm_provider.sources.lake import Delta, Iceberg
 from airflow_llm_provider.sources.spec import SourceSpec
-from airflow_llm_provider.storage import Storage, normalise
-from airflow_llm_provider.types import Login
+from airflow_llm_provider.storage import normalise
 
-__all__ = ["AnySource", "Surroundings", "open_source"]
+__all__ = ["Surroundings", "open_source"]
 
 _LAKES: dict[str, type[Delta | Iceberg]] = {Delta.kind: Delta, Iceberg.kind: Iceberg}
 
@@ -21,16 +19,6 @@ _LAKES: dict[str, type[Delta | Iceberg]] = {Delta.kind: Delta, Iceberg.kind: Ice
 def open_source(given: Sequence[str] | SourceSpec, surroundings: Surroundings) -> Source:
     """Return the reader of a checked ``source``. Nothing is read yet."""
     return given.open(surroundings) if isinstance(given, SourceSpec) else _Urls(given, surroundings)
-
-
-def AnySource(
-    storage: Storage,
-    given: Sequence[str] | SourceSpec,
-    csv: Mapping[str, Any],
-    columns: Collection[str] = (),
-    logins: Mapping[str, Login] | None = None,
-) -> Source:
-    return open_source(given, Surroundings(storage=storage, logins=logins or {}, csv=csv, columns=columns))
 
 
 class _Urls(Source):

@@ -38,14 +38,16 @@ def from_cursor(connection: Any, statement: Statement, conn_type: str | None) ->
     style, quote = getattr(sys.modules[driver], "paramstyle", "qmark"), "`" if conn_type in _BACKTICKS else '"'
     cursor.execute(*statement.bound(style, quote=quote, standard=conn_type == "sqlite"))
     if not cursor.description:
-        raise InvalidJob("The query is no statement that returns rows. Write a SELECT.")
+        raise _no_select()
     names = [column[0] for column in cursor.description]
     yield from fetched(cursor.fetchmany, names, [_inferred] * len(names))
 
 
 def from_duckdb(connection: Any, statement: Statement) -> Batches:
-    result = connection.execute(*statement.bound("dollar"))
-    kinds = [str(column[1]) for column in result.description]
+    text, *values = statement.bound("dollar")
+    if (result := connection.sql(text, params=next(iter(values), None))) is None:
+        raise _no_select()
+    kinds = list(map(str, result.types))
     for batch in result.to_arrow_reader(MOST_ROWS):
         columns = [
             uuids(column.to_pylist()) if kind == "UUID" else column.cast(JSON) if kind == "JSON" else column
@@ -67,6 +69,10 @@ def fetched(fetch: Callable[[int], Sequence[Any]], names: list[str], converters:
         batch = pa.record_batch(arrays, names)
         step = max(1, min(step * 8, MOST_ROWS, _FETCHED_BYTES * len(batch) // (batch.get_total_buffer_size() + 1)))
         yield batch
+
+
+def _no_select() -> InvalidJob:
+    return InvalidJob("The query is no statement that returns rows. Write a SELECT.")
 
 
 def unreadable(column: str) -> InvalidInput:
