@@ -16,6 +16,7 @@ from airflow_llm_provider.modes.asker import Asker
 from airflow_llm_provider.modes.web import is_public
 from airflow_llm_provider.testing import run_steps
 from airflow_llm_provider.types import Answer
+from tests.support.jobs import Bench
 
 PNG = b"\x89PNG one"
 INLINE = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
@@ -169,3 +170,12 @@ def test_a_replaced_file_has_another_stamp(web, tmp_path):
         return found
 
     assert [old == new for old, new in zip(stamps(b"1"), stamps(b"22"), strict=True)] == [False, False, False, True]
+
+
+def test_a_row_whose_address_is_allowed_later_is_asked_and_the_others_are_kept(web, tmp_path):
+    (bench := Bench(tmp_path)).write({"at": [INLINE, f"{web.url}/open/a.png"], "n": [1, 2]})
+    job = {"prompt": "Describe ${n}.", "image_columns": "at", "max_error_rate": 0.5}
+    bench.run(**job)
+    assert bench.errors == {1: "invalid_input"}
+    bench.run(**job, allowed_addresses=web.url, overwrite="inputs")
+    assert (bench.errors, len(bench.fake.requests)) == ({}, 2)

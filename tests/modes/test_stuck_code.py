@@ -109,8 +109,8 @@ def test_two_jobs_can_share_a_semaphore():
         assert run_steps(steps, [{"text": ""}], ["1", "2"])[0]["llm_response"] == "12"
 
 
-@pytest.mark.parametrize("asks_first", [False, True])
-def test_the_prompts_that_rows_hold_at_once_are_bounded_in_bytes(asks_first):
+@pytest.mark.parametrize("after_a_call", [False, True])
+def test_the_prompts_that_rows_hold_at_once_are_bounded_in_bytes(after_a_call):
     held, most = set(), []
 
     class Slow(Asker):
@@ -119,7 +119,7 @@ def test_the_prompts_that_rows_hold_at_once_are_bounded_in_bytes(asks_first):
             return Answer(text="yes")
 
     async def steps(row, llm):
-        if asks_first:
+        if after_a_call:
             await llm("What shall I ask?")
         held.add(row["prompt"])
         most.append(len(held))

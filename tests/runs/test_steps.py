@@ -64,6 +64,32 @@ def test_a_changed_function_is_a_changed_job_and_pays_only_for_the_calls_that_di
     assert sorted(bench.fake.prompts) == sorted(f"{prompt} else {answer_to(prompt)}" for prompt in prompts)
 
 
+def test_a_tool_acts_once_and_its_outage_is_asked_again_and_an_edited_file_is_a_change(bench):
+    sent, down = [], {"b"}
+    (instruction := bench.folder / "instruction.txt").write_text("Say")
+
+    def send(text):
+        if text in down:
+            raise ConnectionError("The mail server is down.")
+        sent.append(text)
+
+    async def steps(row, llm):
+        answer = await llm(f"{instruction.read_text()} {row['prompt']}")
+        await llm.once(send, row["prompt"])
+        return answer
+
+    bench.write(["a", "b"])
+    job = {"steps": steps, "max_attempts": 1, "max_error_rate": 0.5}
+    bench.run(**job)
+    assert bench.errors == {1: "unavailable"}
+    down.clear()
+    assert [bench.run(**job)["failed"] for _ in range(2)] == [0, 0]
+    assert (sent, len(bench.fake.requests), bench.fake.starts) == (["a", "b"], 2, 1)
+    instruction.write_text("Shout")
+    with pytest.raises(WouldMixResults, match="Shout"):
+        bench.run(**job)
+
+
 def test_a_returned_answer_that_was_cut_off_counts_as_cut_off():
     async def once(row, llm):
         return await llm(row["text"])

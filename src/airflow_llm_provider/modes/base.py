@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import InvalidJob, RowFailed
 from airflow_llm_provider.modes.asker import Asker, Check
 from airflow_llm_provider.modes.expected import Expected
@@ -112,11 +110,6 @@ class Mode:
         return None
 
     @property
-    def asks_first(self) -> bool:
-        """Whether a prepared row's requests are sent as they are, so that their answers can be looked up early."""
-        return True
-
-    @property
     def answer_bytes(self) -> int:
         """About the most that one answer takes in memory."""
         return 4
@@ -191,10 +184,6 @@ class Mode:
     def result_of(self, reply: Answer) -> Answer | None:
         """Return the result that a stored reply to a row's first requests gives, or None if the row must ask more."""
         return reply
-
-    async def supervise(self, queue: RequestQueue) -> None:
-        """Run beside the job's rows until it is cancelled. An exception here fails the job."""
-        await asyncio.Future()
 
     async def ask(self, request: Request, row: Row | None, engine: Asker, *, direct: bool) -> Answer:
         """Send one request. If it is too long, and the job has a ``truncate_column``, send a shorter one.

@@ -27,11 +27,6 @@ class Chat(Completion):
         "tools",
     }
 
-    @property
-    def asks_first(self) -> bool:
-        """An image's content is part of the request, and is read only when its row is sent."""
-        return not self.job.image_columns
-
     def own_columns(self) -> dict[str, Column]:
         return {"reasoning": Column(pa.string()), "tool_calls": Column(_TOOL_CALLS), **super().own_columns()}
 

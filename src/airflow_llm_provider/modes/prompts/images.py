@@ -78,11 +78,6 @@ def _filled(value: Any, name: str, medium: str, content_of: Callable[[str, str],
     return content_of(value, medium) if is_address else value
 
 
-def has_image_address(prompt: str | list[Any]) -> bool:
-    """Whether the prompt names a file whose content it doesn't hold."""
-    return bool(addresses(prompt))
-
-
 def data_url(data: bytes, name: str, medium: str = "image") -> str:
     """Return a file's content as a prompt holds it."""
     if len(data) > MAX_FILE_BYTES:

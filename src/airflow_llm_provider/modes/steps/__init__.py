@@ -50,10 +50,6 @@ class Steps(Mode):
         return RunningRows(self.job, Calls(self._of_calls, self._output))
 
     @property
-    def asks_first(self) -> bool:
-        return False
-
-    @property
     def answer_bytes(self) -> int:
         return self._of_calls.answer_bytes
 
