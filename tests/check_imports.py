@@ -39,6 +39,6 @@ subprocess.run([sys.executable, "-I", "-S", "-c", f"import runpy; runpy.run_path
 # So may the modules that travel to the far side. An agent that nobody calls loads them all, and then ends itself.
 program = importlib.import_module("airflow_llm_provider.runtimes.far.program")
 with tempfile.TemporaryDirectory() as folder:
-    settings = {"folder": f"{folder}/agent", "port": 0, "env": {}, "venv": None, "orphan_timeout": 0}
-    settings |= {"detach": False, "everywhere": False, "task": {}}
+    settings = {"folder": f"{folder}/agent", "port": 0, "orphan_timeout": 0}
+    settings |= {"detach": False, "everywhere": False}
     subprocess.run([sys.executable, "-I", "-S", "-"], input=program.agent_program(settings), text=True, check=True)

@@ -1,9 +1,10 @@
 """The Docker runtime, on a real daemon of the tests' own."""
 
-import asyncio
 import contextlib
-import json
+import hashlib
 import logging
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,14 +13,13 @@ import huggingface_hub
 import psutil
 import pytest
 
+from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.job import parse_engine
-from airflow_llm_provider.runtimes import Docker
-from airflow_llm_provider.runtimes.base import Deployment, sample_placement
-from airflow_llm_provider.runtimes.docker.launcher import DockerLauncher
+from airflow_llm_provider.runtimes import Deployment, Docker
+from airflow_llm_provider.runtimes.local.containers import Containers
 from airflow_llm_provider.runtimes.local.devices import Lease
 from airflow_llm_provider.runtimes.local.hardware import Device
-from airflow_llm_provider.runtimes.local.replica import LocalReplica
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 from tests.support import fake_engine
@@ -30,6 +30,7 @@ from tests.support.real import CHAT_MODEL, VENVS, VLLM_ENV, real_vllm
 from tests.support.stores import moto_s3
 
 IMAGE = "nearly-empty:1"
+PROGRAMS = str((VENVS / "docker/usr/bin").resolve())
 FAKE = [sys.executable, fake_engine.__file__]
 
 
@@ -48,6 +49,7 @@ def socket(snapshot):
 @pytest.fixture(autouse=True)
 def client(socket, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{socket}")
+    monkeypatch.setenv("PATH", PROGRAMS, prepend=os.pathsep)
     monkeypatch.setenv("AIRFLOW_LLM_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("AIRFLOW_LLM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -141,7 +143,7 @@ def test_the_next_run_removes_what_a_killed_guardian_left_and_nothing_else(bench
     [
         ({}, {"command": None}, EngineError, "Hint: The image lacks that program"),
         ({}, {"command": ["/bin/sh", "-c", "echo CUDA out of memory; exit 7"]}, EngineError, "(?s)status 7.*of memory"),
-        ({}, {"image": None}, InvalidJob, "no official image for this worker's CPU"),
+        ({}, {"image": None}, InvalidJob, "no official image for a CPU"),
         ({}, {"volumes": ["/data"]}, InvalidJob, "must be like /on/host:/in/container"),
         ({}, {"shm_size": "plenty"}, InvalidJob, "Write it like '8g'"),
         ({"tensor_parallel": 2}, {"shm_size": "64m"}, InvalidJob, "512 MiB free in /dev/shm, and vllm would have 64"),
@@ -174,15 +176,9 @@ def test_gpus_are_asked_for_and_a_missing_toolkit_is_named(bench, monkeypatch):
 def test_what_a_container_compiles_for_a_tpu_is_kept(bench):
     folders = '"$JAX_COMPILATION_CACHE_DIR" "$VLLM_XLA_CACHE_PATH" ~/jax_cache'
     script = f'for folder in {folders}; do mkdir -p "$folder"; echo $TPU_VISIBLE_CHIPS >> "$folder/made"; done'
-    engine = parse_engine(in_docker(bench, runtime={"command": ["/bin/sh", "-c", script]}))
     # On a TPU's own lease the container is privileged, which the tests don't ask of the machine that they run on.
-    launcher, lease = (
-        DockerLauncher(engine.runtime, Deployment(engine, {}), "tpu"),
-        Lease("cpu", 1, variables={"TPU_VISIBLE_CHIPS": "3"}),
-    )
-    launcher.prepare(MODEL)
-    with pytest.raises(EngineError, match="exited with status 0"):
-        asyncio.run(LocalReplica("vllm", Deployment(engine, {}), MODEL, launcher, lease).ready())
+    _, run = asked_of_docker(bench, Lease("cpu", 1), "tpu", command=["/bin/sh", "-c", script], env={})
+    subprocess.run(run.command, env=run.env, check=True)
     kept = {file.parent.name: file.read_text() for file in bench.folder.glob("cache/*/*/made")}
     assert kept == {"jax": "3\n3\n", "vllm-xla": "3\n"}
 
@@ -203,7 +199,7 @@ def test_a_missing_image_is_pulled_with_the_connections_login(bench, caplog):
             run("the password", host="https://localhost/v2/")
         run("the password")
     bench.assert_answered(prompts)
-    assert "Pulled 0 of 0 MB, in 1 layer(s)" in caplog.text
+    assert "Pulled the layer" in caplog.text
     assert "the password" not in caplog.text
 
 
@@ -215,27 +211,40 @@ def test_tgi_starts_through_its_images_own_entry_point(bench, client):
         bench.run(engine=in_docker(bench, {"kind": "tgi"}, {"image": "tgi:1", "command": None}))
 
 
-def asked_of_docker(bench, lease, **runtime):
-    """The engine's numbers for its devices, and the container's options."""
+def asked_of_docker(bench, lease, accelerator=None, **runtime):
+    """The engine's numbers for its devices, and the command that runs its container."""
     engine = parse_engine(in_docker(bench, runtime=runtime))
-    launcher, site = DockerLauncher(engine.runtime, Deployment(engine, {}), lease.accelerator), sample_placement(engine)
-    launcher.prepare(MODEL)
-    return launcher.device_numbers(lease), json.loads(
-        launcher.command(site, engine.launch(site), lease).env["LLM_CONTAINER"]
-    )
+    containers = Containers(engine.runtime.installation(Deployment(engine, {})), "this worker")
+    containers.check(["vllm"], "")
+    containers.prepare(IMAGE, [], accelerator or lease.accelerator)
+    env = {"TPU_VISIBLE_CHIPS": "3", **engine.runtime.env}
+    return containers.device_numbers(lease), containers.command(["vllm"], [], env, lease, "/scratch", [])
 
 
 def test_devices_are_passed_in_by_their_kind(bench):
     numbers, gpu = asked_of_docker(bench, Lease("gpu", 1, (Device(3, "GPU-3"),)), env={"CUDA_VISIBLE_DEVICES": "2,3"})
-    assert (numbers, gpu["device_requests"][0]["DeviceIDs"]) == ((0,), ["GPU-3"])
-    assert (gpu["environment"]["CUDA_VISIBLE_DEVICES"], gpu.get("privileged")) == (None, None)
+    assert (numbers, gpu.command[gpu.command.index("--gpus") + 1]) == ((0,), "device=GPU-3")
+    assert not {"--env=CUDA_VISIBLE_DEVICES", "--privileged"} & {*gpu.command}
     numbers, tpu = asked_of_docker(bench, Lease("tpu", 1, (Device(3, "TPU-3"),)))
-    assert (numbers, tpu["privileged"]) == ((3,), True)
+    assert (numbers, "--privileged" in tpu.command) == ((3,), True)
 
 
 @pytest.mark.parametrize("own", [{"volumes": ["hub:/root/.cache/huggingface"]}, {"env": {"HF_HOME": "/models"}}])
 def test_the_runtimes_own_cache_for_the_hub_is_not_overridden(bench, own):
-    assert "HF_HUB_CACHE" not in asked_of_docker(bench, Lease("cpu", 1), **own)[1]["environment"]
+    assert "--env=HF_HUB_CACHE" in asked_of_docker(bench, Lease("cpu", 1))[1].command
+    assert "--env=HF_HUB_CACHE" not in asked_of_docker(bench, Lease("cpu", 1), **own)[1].command
+
+
+def test_a_path_on_a_volume_is_hashed_at_its_source(tmp_path):
+    def hashed(volume):
+        runtime = Docker(volumes=[volume])
+        return runtime.hash_files(Deployment(VLLM(model="m", runtime=runtime), {}), ["/models/a"])["/models/a"]
+
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/weights").write_text("mounted")
+    assert hashed(f"{tmp_path}:/models:ro") == {"weights": hashlib.sha256(b"mounted").hexdigest()}
+    assert hashed("named:/models") is None
+    assert hashed(f"{tmp_path}/a/weights:/models/a/weights") is None
 
 
 @contextlib.contextmanager
@@ -244,7 +253,12 @@ def worker_container(bench, client, socket, **job):
     bench.job_file(source="/opt/airflow/in", destination="/opt/airflow/out", **job)
     volumes = [*LENT, f"{socket}:/var/run/docker.sock", f"{bench.folder}:/opt/airflow"]
     command = [CLI, "run", "/opt/airflow/job.json"]
-    options = {"volumes": volumes, "environment": {"HF_HUB_OFFLINE": "1"}, "init": True, "detach": True}
+    options = {
+        "volumes": volumes,
+        "environment": {"HF_HUB_OFFLINE": "1", "PATH": f"{PROGRAMS}:/usr/bin"},
+        "init": True,
+        "detach": True,
+    }
     worker = client.containers.run(IMAGE, command, **options)
     try:
         yield worker

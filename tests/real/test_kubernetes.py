@@ -138,7 +138,7 @@ def test_what_cannot_work_says_why_and_leaves_nothing(cluster, new_task, outside
         "has no python3": {"runtime": {"pod_template": None}},
         'unknown field "spec.template.spec.node_name"': {"runtime": {"pod_template": {"spec": {"node_name": "a"}}}},
         'serviceaccount "nobody" not found': {"runtime": {"service_account": "nobody"}},
-        "The program 'vllm' is not on": {"runtime": {"command": None}},
+        "The program 'vllm' was not found on": {"runtime": {"command": None}},
         "lack of memory": {"runtime": {"command": hog, "memory": "150Mi"}},
     }
     unreachable = new_task()
@@ -172,7 +172,7 @@ with DAG("night"):
 def test_real_vllm_answers_from_a_pod_under_airflow_tasks_test(cluster, new_task):
     task = new_task()
     # The venv is writable, so that Python can keep its bytecode.
-    hub, venv = huggingface_hub.constants.HF_HUB_CACHE, VENVS.resolve() / "vllm"
+    hub, venv = huggingface_hub.constants.HF_HUB_CACHE, (VENVS / "vllm").resolve()
     template = pod_template(hub, venv, path=f"{venv}/bin:/usr/bin")
     env = VLLM_ENV | {"HF_HUB_CACHE": hub, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     body = f"""

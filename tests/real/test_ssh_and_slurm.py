@@ -170,7 +170,7 @@ def test_what_cannot_work_says_why_and_leaves_nothing(cluster, box, new_task, ca
         "invalid partition specified: gpus": (cluster, {"partition": "gpus"}),
         "Slurm will never start the job": (cluster, {"time": "2:00:00"}),
         "node has no Python 3.10 or later": (cluster, {"options": ["--export=PATH=/nowhere"]}),
-        "The program 'vllm' is not on": (cluster, {"venv": sys.prefix, "command": None}),
+        "The program 'vllm' was not found on": (cluster, {"venv": sys.prefix, "command": None}),
     }
 
     def refusal(site, runtime, options=(), login=()):

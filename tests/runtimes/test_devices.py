@@ -13,11 +13,12 @@ import pytest
 
 from airflow_llm_provider.engines import MII, VLLM
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes import Process
-from airflow_llm_provider.runtimes.base import Deployment, sample_placement
+from airflow_llm_provider.runtimes.base import Deployment
+from airflow_llm_provider.runtimes.launched import demand_of
 from airflow_llm_provider.runtimes.local.devices import Lease, lease_devices, widest
 from airflow_llm_provider.runtimes.local.hardware import Device, Gpus, Hardware, Tpus
-from airflow_llm_provider.runtimes.local.launcher import ProcessLauncher
+from airflow_llm_provider.runtimes.local.installation import Installation
+from airflow_llm_provider.runtimes.local.processes import Processes
 from airflow_llm_provider.runtimes.local.state import private_folder
 from tests.support.accelerators import build_nvml, lay_out_tpus
 from tests.support.jobs import Bench, wait_for
@@ -56,7 +57,7 @@ SIGHTS = [
     ("s", "MIG-00-ab", None, 1, "None"),
     ("ss", "MIG-10-ab", None, 1, "MIG-10-ab"),
     ("maa", None, None, 2, "GPU-1-ab,GPU-2-ab"),
-    ("!", None, None, 1, "error: NVIDIA's driver fails on this worker"),
+    ("!", None, None, 1, "error: NVIDIA's driver fails on"),
 ]
 
 
@@ -100,9 +101,13 @@ def given(start):
     return start["env"]["CUDA_VISIBLE_DEVICES"], start["argv"][start["argv"].index("--tensor-parallel-size") + 1]
 
 
+def demand(engine):
+    return demand_of(Deployment(engine, {}), engine.replicas)
+
+
 @contextlib.asynccontextmanager
 async def chips(hardware, **options):
-    async with lease_devices(VLLM(model="m", **options), hardware) as leases:
+    async with lease_devices(demand(VLLM(model="m", **options)), hardware) as leases:
         yield [lease.numbers for lease in leases]
 
 
@@ -169,7 +174,7 @@ def test_too_few_gpus_are_refused_before_the_start(four_gpus, bench):
 
 def test_without_accelerators_each_replica_runs_on_the_cpu(caplog):
     async def lease(engine):
-        async with lease_devices(engine, Hardware()) as leases:
+        async with lease_devices(demand(engine), Hardware()) as leases:
             return leases
 
     assert asyncio.run(lease(VLLM(model="m", replicas=3))) == [Lease("cpu", 1)] * 3
@@ -203,7 +208,7 @@ def test_a_replica_gets_neighbouring_chips_in_a_shape_that_exists(tpus):
 
     asyncio.run(scene())
     with pytest.raises(InvalidJob, match="1, 2 or 4 neighbouring chips"):
-        widest(VLLM(model="m", tensor_parallel=3), tpus)
+        widest(demand(VLLM(model="m", tensor_parallel=3)), tpus, "this worker")
 
 
 @pytest.mark.parametrize(
@@ -222,7 +227,7 @@ def test_auto_takes_as_many_devices_as_the_models_heads_can_be_split_over(tmp_pa
         devices = tuple(Device(number, f"GPU-{number}") for number in range(free))
 
     async def lease(deployment):
-        async with lease_devices(deployment.engine, Plenty(), deployment.can_split) as (lease,):
+        async with lease_devices(demand_of(deployment, 1), Plenty()) as (lease,):
             return lease.tensor_parallel
 
     if config:
@@ -247,7 +252,7 @@ def test_a_device_stays_taken_until_an_abandoned_engine_can_be_removed(tpus, tmp
     record, removable = private_folder() / "left.record", tmp_path / "removable"
 
     async def scene():
-        async with lease_devices(VLLM(model="m"), tpus) as (lease,):
+        async with lease_devices(demand(VLLM(model="m")), tpus) as (lease,):
             lease.sign(record)
             record.write_text(json.dumps([["test", "-e", str(removable)]]) + "\n")
         assert await once(tpus) == [(1,)]
@@ -262,10 +267,9 @@ def test_a_device_stays_taken_until_an_abandoned_engine_can_be_removed(tpus, tmp
 def test_an_engine_on_tpus_is_kept_to_its_chips_and_keeps_what_it_compiles(tpus, tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_LLM_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("VLLM_XLA_CACHE_PATH", "/chosen")
-    engine = VLLM(model="m", runtime=Process(command=["true"]))
+    (processes := Processes(Installation(), "this worker")).prepare(None, [], "tpu")
     lease = Lease("tpu", 2, variables=tpus.variables(tuple(tpus.devices[2:4])))
-    site = sample_placement(engine)
-    env = ProcessLauncher(engine.runtime, engine, "tpu").command(site, engine.launch(site), lease).env
+    env = processes.command(["true"], [], lease.variables, lease, "", []).env
     assert (env["TPU_VISIBLE_CHIPS"], env["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == ("2,3", "1,2,1")
     assert (env["JAX_COMPILATION_CACHE_DIR"], env["VLLM_XLA_CACHE_PATH"]) == (f"{tmp_path}/compiled/jax", "/chosen")
     assert tpus.variables(tuple(tpus.devices)) == {}

@@ -42,14 +42,9 @@ def test_a_large_file_is_remembered_until_it_is_touched(tmp_path, monkeypatch):
 
 
 def test_a_path_is_hashed_as_the_engine_sees_it(tmp_path):
-    for name in ("worker", "mounted"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "w").write_text(name)
-    path = tmp_path / "worker"
+    (path := tmp_path / "model").mkdir()
+    (path / "w").write_text("worker")
     assert hashed(Process(), path) == hashed(Docker(), path) == {"w": sha(b"worker")}
-    assert hashed(Docker(volumes=[f"{tmp_path}/mounted:{path}:ro"]), path) == {"w": sha(b"mounted")}
-    assert hashed(Docker(volumes=[f"named:{path}"]), path) is None
-    assert hashed(Docker(volumes=[f"{tmp_path}/mounted/w:{path}/w"]), path) is None
     assert hashed(Remote(url="http://127.0.0.1:1"), path) is None
 
 

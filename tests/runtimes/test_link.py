@@ -7,7 +7,8 @@ import random
 import pytest
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes.far.link import HOST, Link, LinkClosed, greet
+from airflow_llm_provider.runtimes.far.link import Link, LinkClosed, greet
+from airflow_llm_provider.runtimes.local.state import HOST
 
 
 @contextlib.asynccontextmanager

@@ -24,7 +24,10 @@ from tests.support.real import VENVS
 
 CLONE_NEWNET = 0x40000000
 #: The image is all but empty. These lend it the machine's programs, the interpreter and the checkout.
-LENT = [f"{path}:{path}:ro" for path in dict.fromkeys(("/usr", sys.base_prefix, str(VENVS.parent)))]
+LENT = [
+    f"{path}:{path}:ro"
+    for path in dict.fromkeys(("/usr", sys.base_prefix, str(VENVS.parent), str((VENVS / "docker").resolve().parent)))
+]
 
 
 @contextlib.contextmanager

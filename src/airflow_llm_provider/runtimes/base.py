@@ -9,20 +9,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from airflow_llm_provider.component import Component
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models import weights
 from airflow_llm_provider.models.files import Heads, ModelFiles
 from airflow_llm_provider.models.hashing import hash_files
+from airflow_llm_provider.runtimes.replica import Replica, Served
 from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Placement
 
 if TYPE_CHECKING:
     from airflow_llm_provider.engines import Engine
-    from airflow_llm_provider.runtimes.replica import Replica
 
+#: What messages call the machine that runs the task.
+WORKER = "this worker"
 # Variables that can't choose a model: secrets, devices, the network, folders for caches, threads and logging.
 _CHOOSES_NO_MODEL = re.compile(
     r"""(.*_)?(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PROXY|THREADS|THREADS_BIND|PORT|TIMEOUT)
@@ -32,6 +35,42 @@ _CHOOSES_NO_MODEL = re.compile(
     | SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|VLLM_HOST_IP|TOKENIZERS_PARALLELISM""",
     re.VERBOSE | re.IGNORECASE,
 )
+
+
+class Servable(Served, Protocol):
+    """What a runtime, and whoever holds a ``Deployment``, knows of an engine. ``Engine`` explains each member."""
+
+    kind: ClassVar[str]
+    modes: ClassVar[frozenset[str]]
+    accelerators: ClassVar[frozenset[Accelerator]]
+    images: ClassVar[Mapping[Accelerator, str]]
+    install_hint: ClassVar[str]
+    spare_ports: ClassVar[int]
+    takes_api_key: ClassVar[bool]
+    exposed: ClassVar[bool]
+    splits_heads: ClassVar[bool]
+
+    model: str | Path
+    revision: str | None
+    tokenizer: str | None
+    runtime: Runtime
+    tensor_parallel: int | Literal["auto"]
+    replicas: int | Literal["auto"]
+    hf_conn_id: str | None
+    model_conn_id: str | None
+
+    @property
+    def name(self) -> str: ...
+    def launch(self, placement: Placement) -> Launch: ...
+    def further_models(self) -> list[str]: ...
+    def fixed_port(self) -> int | None: ...
+    def prepare(self, deployment: Deployment) -> Servable: ...
+    def check_accelerator(self, accelerator: Accelerator, sampling: Mapping[str, Any]) -> None: ...
+    def needs_tokenizer(self, mode: str) -> bool: ...
+    def check_launch(self, command: Sequence[str] | None) -> None: ...
+    def check_existing(self) -> None: ...
+    def chosen(self) -> dict[str, Any]: ...
+    def identity(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -80,7 +119,7 @@ class Deployment:
             return True
         return self.heads.split_over(devices) if self.heads else devices.bit_count() == 1
 
-    def prepare(self, accelerator: Accelerator) -> Engine:
+    def prepare(self, accelerator: Accelerator) -> Servable:
         """Refuse what the engine would fail at, and return it as it is to be started. The first call blocks.
 
         ``launch`` does this too. A runtime may call it sooner, off the event loop, before it reserves anything.
@@ -90,7 +129,7 @@ class Deployment:
         return self.prepared_engine
 
     @functools.cached_property
-    def prepared_engine(self) -> Engine:
+    def prepared_engine(self) -> Servable:
         """The engine, checked against the jobs, and with the options that follow from the model's files."""
         return self.engine.prepare(self)
 
@@ -167,7 +206,7 @@ class Runtime(Component, ABC):
         return {name: value for name, value in options.items() if value}
 
 
-def sample_placement(engine: Engine, image: str | None = None) -> Placement:
+def sample_placement(engine: Servable, image: str | None = None) -> Placement:
     """Make up a placement, to look at an engine's command before it has a port or devices."""
     devices = 1 if engine.tensor_parallel == "auto" else engine.tensor_parallel
     return Placement(
@@ -185,7 +224,7 @@ def sample_placement(engine: Engine, image: str | None = None) -> Placement:
     )
 
 
-def describe_command(engine: Engine, command: Sequence[str] | None, where: str, image: str | None = None) -> str:
+def describe_command(engine: Servable, command: Sequence[str] | None, where: str, image: str | None = None) -> str:
     launch = engine.launch(sample_placement(engine, image))
     words = [word if "\n" not in word else "..." for word in (*(command or launch.program), *launch.args)]
     return f"{shlex.join(words)}\n  {where}. The port and the devices are chosen at the start."

@@ -5,7 +5,6 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import IO
 
 log = logging.getLogger("airflow_llm_provider.engine")
 
@@ -65,12 +64,6 @@ class EngineLog:
         self._recent: deque[str] = deque(maxlen=500)
         self._allowance, self._last, self._dropped = float(_BURST), time.monotonic(), 0
         self._next_bar = 0.0
-
-    def drain(self, output: IO[str]) -> None:
-        """Read to the end."""
-        with output:
-            while raw := output.readline(1 << 20):
-                self.add(raw)
 
     def add(self, raw: str) -> None:
         """Take one line. A flood is thinned, so that neither the engine nor the task waits for the log."""

@@ -1,12 +1,14 @@
 """The ``Process`` runtime, which runs the engine as a child of its guardian."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
+from airflow_llm_provider.runtimes.base import WORKER, Deployment, Runtime, describe_command, sample_placement
+from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
 
 
@@ -26,15 +28,20 @@ class Process(Runtime):
     command: list[str] | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.local.launcher import ProcessLauncher
-        from airflow_llm_provider.runtimes.local.replica import local_replicas
+    def installation(self, deployment: Deployment) -> Installation:
+        return Installation(venv=str(self.venv) if self.venv else None, command=self.command, env=self.env)
 
-        return local_replicas(deployment, self.env, lambda kind: ProcessLauncher(self, deployment.engine, kind))
+    def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
+        from airflow_llm_provider.runtimes.worker import worker_replicas
+
+        return worker_replicas(
+            deployment, replace(self.installation(deployment), programs=str(Path(sys.executable).parent))
+        )
 
     def describe(self, deployment: Deployment) -> str:
-        from airflow_llm_provider.runtimes.local.launcher import ProcessLauncher
+        from airflow_llm_provider.runtimes.local.processes import Processes
 
-        if self.venv:  # Making a launcher refuses a venv that is missing, or that lacks the engine.
-            ProcessLauncher(self, deployment.engine, "cpu")
+        engine, processes = deployment.engine, Processes(self.installation(deployment), WORKER)
+        if self.venv:
+            processes.check(engine.launch(sample_placement(engine)).program, engine.install_hint)
         return describe_command(deployment.prepared_engine, self.command, "as a process")

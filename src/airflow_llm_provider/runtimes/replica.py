@@ -7,17 +7,25 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from airflow_llm_provider.errors import EngineError, EngineRefused, Overloaded, RowFailed
 from airflow_llm_provider.threads import first_of
 from airflow_llm_provider.types import Endpoint, EngineInfo, Request
 
 if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
     from airflow_llm_provider.protocols.client import Client
 
 log = logging.getLogger(__name__)
+
+
+class Served(Protocol):
+    """What a replica knows of its engine."""
+
+    startup_timeout: float
+
+    def client(self, endpoint: Endpoint) -> Client: ...
+    def served_name(self, *, launched: bool) -> str: ...
 
 
 class Replica(ABC):
@@ -29,7 +37,7 @@ class Replica(ABC):
     waits_for_a_place = False
     endpoint: Endpoint
 
-    def __init__(self, name: str, engine: Engine) -> None:
+    def __init__(self, name: str, engine: Served) -> None:
         self.name = name
         self.engine = engine
         self.info = EngineInfo()

@@ -105,7 +105,7 @@ def kubernetes():
 
 def pod_template(*folders, path=None):
     """The image is all but empty. This lends it the machine's programs, the interpreter, the checkout and `folders`."""
-    programs = ("/usr", sys.base_prefix, REPOSITORY, VENVS.resolve())
+    programs = ("/usr", sys.base_prefix, REPOSITORY, TOOLS.resolve().parent)
     lent = dict.fromkeys(map(str, programs), True) | dict.fromkeys(map(str, folders), False)
     mounts = [{"name": f"lent-{n}", "mountPath": one, "readOnly": only} for n, (one, only) in enumerate(lent.items())]
     volumes = [{"name": mount["name"], "hostPath": {"path": mount["mountPath"]}} for mount in mounts]

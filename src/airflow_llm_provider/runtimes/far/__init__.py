@@ -1,21 +1,15 @@
 """What the runtimes that start an engine on another machine share.
 
 A *site* is a cluster or a host, and a *place* is what it grants: a pod, a Slurm job or a process. In each place runs
-our *agent*, which starts the engine when the task says so. The task talks to the agent over one *link*, which also
+our *agent*, which calls the launcher as the task tells it to. The task talks to the agent over one *link*, which also
 carries the engine's requests. When the task dies, its *remover* gives the places back. When the link falls silent, the
 agent ends by itself.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Runtime
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.runtimes.base import Runtime, Servable
 
 
 @dataclass(kw_only=True)
@@ -27,8 +21,8 @@ class FarRuntime(Runtime):
     orphan_timeout: float = 60
     pending_timeout: float = 3600
 
-    def check(self, engine: Engine) -> None:
-        super().check(engine)
+    def check(self, engine: Servable) -> None:
+        super().check(engine)  # type: ignore[arg-type]
         self.check_timeouts()
 
     def check_timeouts(self) -> None:
@@ -36,7 +30,7 @@ class FarRuntime(Runtime):
             if not 0 < getattr(self, option) < float("inf"):
                 raise InvalidJob(f"The runtime's {option} is {getattr(self, option)}. Give it seconds, above 0.")
 
-    def refuse_auto(self, engine: Engine) -> None:
+    def refuse_auto(self, engine: Servable) -> None:
         for option in ("tensor_parallel", "replicas"):
             if getattr(engine, option) == "auto":
                 raise InvalidJob(f'On {type(self).__name__}, {option} can\'t be "auto". Say how many to ask for.')

@@ -13,19 +13,20 @@ import socket
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from airflow_llm_provider.models.cache import cached
 from airflow_llm_provider.models.signed import SignedModel
-from airflow_llm_provider.runtimes.far.engines import Engines
-from airflow_llm_provider.runtimes.far.leases import Leases
-from airflow_llm_provider.runtimes.far.link import HOST, Link, greet
+from airflow_llm_provider.runtimes.far.link import Link, greet
+from airflow_llm_provider.runtimes.local.installation import Installation
+from airflow_llm_provider.runtimes.local.launcher import Launcher
+from airflow_llm_provider.runtimes.local.state import HOST
 from airflow_llm_provider.threads import first_of
 
 
 def main(settings: Mapping[str, Any]) -> int:
-    os.environ.update({**settings["task"], **settings["env"]})
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # Each request in flight holds a socket here and in the engine.
         resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most < 0 else min(most, 65_536), most))
@@ -65,11 +66,9 @@ class Agent:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._held = contextlib.AsyncExitStack()
-        leases = Leases(self._held)
-        self._engines = engines = Engines(settings, leases, self._tell)
-        calls: list[Any] = [self.fetch, self.idle, leases.survey, leases.lease, engines.find, engines.visible_gpus]
-        calls += [engines.use_docker, engines.reserve, engines.start, engines.listening, engines.exited, engines.stop]
-        self._link = Link({call.__name__: call for call in calls}, as_agent=True)
+        self._handlers: dict[str, Any] = {"install": self.install, "fetch": self.fetch, "idle": asyncio.Event().wait}
+        self._link = Link(self._handlers, as_agent=True)
+        self._launcher: Launcher | None = None
         self._carrying: asyncio.Task[None] | None = None
 
     async def run(self, listener: socket.socket) -> None:
@@ -82,9 +81,17 @@ class Agent:
             await first_of(self._until_abandoned(), signalled.wait())
             # Before the engine's connections break, so that no row is blamed for that.
             self._link.tell("leaving")
-            await self._engines.stop_all()
+            if self._launcher:
+                await self._launcher.close()
             self._link.close()
         server.close()
+
+    def install(self, installation: dict[str, Any], task: dict[str, str]) -> None:
+        """This is the task's first call. The runtime's variables also say where our own folders and Docker are."""
+        os.environ.update({**task, **installation["env"]})
+        output = partial(self._tell, "output")
+        self._launcher = Launcher(Installation(**installation), socket.gethostname(), self._held, output)
+        self._handlers |= {name: getattr(self._launcher, name) for name in vars(Launcher) if not name.startswith("_")}
 
     async def fetch(self, url: str, weights: str, sizes: dict[str, int]) -> str:
         """Fetch a model from object storage into this machine's cache, and return its folder."""
@@ -94,11 +101,7 @@ class Agent:
 
         return str(await self._held.enter_async_context(cached(SignedModel(url, sizes, sign), weights)))
 
-    async def idle(self) -> None:
-        """Never return. The caller hears when the link closes."""
-        await asyncio.Future()
-
-    def _tell(self, function: str, arguments: dict[str, Any]) -> None:
+    def _tell(self, function: str, **arguments: Any) -> None:
         """Send a line for the log, from any thread."""
         if not self._link.congested:
             with contextlib.suppress(RuntimeError):  # The loop has ended.
@@ -131,4 +134,4 @@ class _ToTheTask(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != "asyncio":
-            self._agent._tell("log", {"level": record.levelno, "message": record.getMessage()})
+            self._agent._tell("log", level=record.levelno, message=record.getMessage())

@@ -9,18 +9,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hmac
+import inspect
 import itertools
 import json
 import os
 import struct
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, cast
 
 from airflow_llm_provider import errors
+from airflow_llm_provider.runtimes.local.state import HOST
 from airflow_llm_provider.threads import first_of
 
-HOST = "127.0.0.1"
 # A frame's kind, its stream or call, and the length of what follows.
 _HEAD = struct.Struct("!BQI")
 _CONFIRM, _OPEN, _DATA, _CLOSE, _CALL, _REPLY = range(6)
@@ -61,7 +62,7 @@ class Link:
     :param as_agent: Only the agent opens connections when it is asked to, so a pod can't reach into the worker.
     """
 
-    def __init__(self, handlers: Mapping[str, Callable[..., Awaitable[Any]]], *, as_agent: bool) -> None:
+    def __init__(self, handlers: Mapping[str, Callable[..., Any]], *, as_agent: bool) -> None:
         self.heard_at = time.monotonic()
         self._handlers, self._as_agent = handlers, as_agent
         self._writer: Writer | None = None
@@ -200,7 +201,8 @@ class Link:
 
     async def _answer(self, number: int, function: str, arguments: dict[str, Any]) -> None:
         try:
-            reply = [None, await self._handlers[function](**arguments)]
+            result = self._handlers[function](**arguments)
+            reply = [None, await result if inspect.isawaitable(result) else result]
         except Exception as error:
             reply = [type(error).__name__, str(error) if isinstance(error, errors.ProviderError) else repr(error)]
         if number:

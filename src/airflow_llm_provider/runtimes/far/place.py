@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
@@ -22,33 +22,46 @@ _PORTS = range(30_000, 32_768)
 
 
 class Place:
-    """:param settings: What the agent is given with its program.
-    :param sign: Gives the agent a signed URL for one of the model's files.
-    """
+    """:param handlers: The functions that its agent may call, besides those for the log."""
 
-    def __init__(self, site: Site, settings: Mapping[str, Any], sign: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(self, site: Site, orphan_timeout: float, handlers: Mapping[str, Callable[..., Any]]) -> None:
         self.site = site
         self.name = f"airflow-llm-{secrets.token_hex(6)}"
         #: What the log calls it.
         self.title = f"the {site.noun} {self.name}"
         self.link = Link(
-            {"sign": sign, "log": self._log, "output": self._output, "leaving": self._leaving}, as_agent=False
+            {**handlers, "log": self._log, "output": self._output, "leaving": self._leaving}, as_agent=False
         )
         #: The logs of its engines, by their scratch folders.
         self.logs: dict[str, EngineLog] = {}
         #: How it ended. This is set at the first sign, and may be made more exact a moment later.
         self.ended: Ended | None = None
-        self._settings, self._key = settings, secrets.token_hex(32)
-        self._orphan_timeout: float = settings["orphan_timeout"]
+        #: Whether it has the model and the devices.
+        self.prepared = False
+        #: When an engine in it first answered.
+        self.answered_at: float | None = None
+        self._key, self._orphan_timeout = secrets.token_hex(32), orphan_timeout
         self._left = asyncio.Event()
         self._trouble = "no route was tried"
         self._reached = False
 
+    async def call(self, function: str, /, **arguments: Any) -> Any:
+        return await self.link.call(function, **arguments)
+
+    def stop(self, scratch: str) -> None:
+        self.link.tell("stop", scratch=scratch)
+
+    async def forward(self, port: int, until: contextlib.ExitStack) -> int:
+        return int(until.enter_context(contextlib.closing(await self.link.forward(port))).sockets[0].getsockname()[1])
+
+    def note_answer(self) -> None:
+        self.answered_at = self.answered_at or time.monotonic()
+
     async def submit(self) -> None:
         site, port = self.site, self.site.port or secrets.choice(_PORTS)
         own = {"key": self._key, "port": port, "folder": f"{site.folder}/{self.name}"}
-        own |= {"detach": site.is_host, "everywhere": not site.is_host}
-        program = agent_program({**self._settings, **own}, finds_gpus=site.is_host)
+        own |= {"detach": site.is_host, "everywhere": not site.is_host, "orphan_timeout": self._orphan_timeout}
+        program = agent_program(own, finds_gpus=site.is_host)
         self.title = await site.submit(self.name, program, port)
 
     async def wait(self, waiting: Callable[[Waiting], None]) -> Running | Ended:
@@ -67,7 +80,7 @@ class Place:
 
     async def hold(self, running: Running, linked: Callable[[str], None]) -> Ended:
         """Keep the link up until the place ends. ``linked`` is told the route of the first connection."""
-        self.link.heard_at, self._where = time.monotonic(), running.where
+        self.link.heard_at, self.where = time.monotonic(), running.where
         ended = await first_of(self._dial(running.routes, linked), self._watch(), self._why_it_left(), self._silence())
         if not self._reached and not ended.preempted:
             raise EngineError(
@@ -123,7 +136,7 @@ class Place:
         return Ended(f"was out of reach for orphan_timeout, {self._orphan_timeout:g} s", preempted=self._reached)
 
     async def _log(self, level: int, message: str) -> None:
-        log.log(level, "%s%s: %s", self._where[0].upper(), self._where[1:], message)
+        log.log(level, "%s%s: %s", self.where[0].upper(), self.where[1:], message)
 
     async def _output(self, scratch: str, line: str) -> None:
         self.logs[scratch].add(line)

@@ -1,82 +1,107 @@
-"""Replicas that run on another machine, each under an agent."""
-
-from __future__ import annotations
+"""Replicas that run on another machine, under an agent."""
 
 import asyncio
 import contextlib
-import dataclasses
-import logging
-import shlex
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
 
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.runtimes.base import Deployment
-from airflow_llm_provider.runtimes.engine_log import EngineLog
-from airflow_llm_provider.runtimes.far import FarRuntime
-from airflow_llm_provider.runtimes.far.fleet import Fleet, Installation, open_fleet
-from airflow_llm_provider.runtimes.far.link import HOST, LinkClosed
+from airflow_llm_provider.runtimes.far.fleet import Fleet
+from airflow_llm_provider.runtimes.far.link import LinkClosed
+from airflow_llm_provider.runtimes.far.model import FarModel
 from airflow_llm_provider.runtimes.far.place import Place
 from airflow_llm_provider.runtimes.far.site import Site
-from airflow_llm_provider.runtimes.far.tenancy import Tenancy
+from airflow_llm_provider.runtimes.launched import Host, LaunchedReplica, replica_names
 from airflow_llm_provider.runtimes.replica import Replica
-from airflow_llm_provider.threads import off_loop
-from airflow_llm_provider.types import Accelerator, Endpoint, Placement
-
-log = logging.getLogger(__name__)
+from airflow_llm_provider.threads import all_of, off_loop
+from airflow_llm_provider.types import Accelerator
 
 
 @contextlib.asynccontextmanager
-async def scheduled_replicas(
-    deployment: Deployment, runtime: FarRuntime, installation: Installation, site: Site, accelerator: Accelerator
+async def far_replicas(
+    deployment: Deployment, fleet: Fleet, granted: Accelerator | None = None
 ) -> AsyncIterator[Sequence[Replica]]:
-    """Give replicas that each have a place of their own, whose accelerators the cluster chooses."""
-    engine = deployment.engine
-    assert isinstance(engine.replicas, int)
-    assert isinstance(engine.tensor_parallel, int)
-    devices = () if accelerator == "cpu" else tuple(range(engine.tensor_parallel))
-    share = Share(accelerator, devices, engine.tensor_parallel, installation.image)
-    await off_loop(deployment.prepare, accelerator)
-    async with open_fleet(deployment, runtime, installation, [site]) as fleet:
-        names = replica_names(engine.kind, engine.replicas)
-        yield [ScheduledReplica(name, fleet, fleet.tenancy(name, site), share) for name in names]
+    """Deal the replicas out to the fleet's hosts. A cluster gives each its own place, with ``granted`` accelerators."""
+    kind, wanted = deployment.engine.kind, deployment.engine.replicas
+    if granted:
+        await off_loop(deployment.prepare, granted)
+    async with contextlib.AsyncExitStack() as held:
+        await (model := FarModel(deployment)).check(held)
+        await held.enter_async_context(fleet)
+        if granted:
+            names = replica_names(kind, int(wanted))
+            hosts = [_FarHost(name, fleet, fleet.sites[0], model, 1, granted) for name in names]
+        else:
+            hosts = []
+            for number, site in enumerate(fleet.sites):
+                dealt = wanted if wanted == "auto" else len(range(number, wanted, len(fleet.sites)))
+                hosts.append(_FarHost(kind, fleet, site, model, dealt))
+        await all_of(*(host.count_replicas() for host in hosts))
+        shares = [(host, share) for host in hosts for share in range(host.count)]
+        yield [_FarReplica(name, *share) for name, share in zip(replica_names(kind, len(shares)), shares, strict=True)]
 
 
-def replica_names(kind: str, count: int) -> list[str]:
-    return [f"{kind} {number}" if count > 1 else kind for number in range(1, count + 1)]
+class _FarHost(Host):
+    """One place after another on a site. Each is prepared once, for all the replicas that share it."""
+
+    def __init__(
+        self,
+        name: str,
+        fleet: Fleet,
+        site: Site,
+        model: FarModel,
+        replicas: int | Literal["auto"],
+        granted: Accelerator | None = None,
+    ) -> None:
+        super().__init__(model.deployment, fleet.installation, replicas, granted)
+        self.tenancy = fleet.tenancy(name, site, sign=model.sign)
+        self.tokenizer, self._fleet, self._model = model.tokenizer, fleet, model
+        #: The devices that are paid for from the moment that a place is held.
+        self.granted_devices = int(model.deployment.engine.tensor_parallel) if granted in ("gpu", "tpu") else 0
+        self._preparing = asyncio.Lock()
+
+    async def count_replicas(self) -> None:
+        auto = self._replicas == "auto"
+        self.count = int((await self.survey(await self.tenancy.place()))["fit"] if auto else self._replicas)
+
+    async def wait_for_share(self, place: Place, share: int) -> None:
+        async with self._preparing:
+            if not place.prepared:
+                await self.prepare(place)
+                place.prepared = True
+        if share >= len(self.shares):  # With replicas="auto", other tasks had some of the devices.
+            await place.call("idle")
+
+    async def fetch_model(self, machine: Place) -> str:
+        return await self._model.deliver(machine.link)
+
+    async def lease(self, machine: Any) -> Any:
+        """Wait for the devices. While another host has some, there is no limit to that."""
+        leasing, limit = asyncio.create_task(super().lease(machine)), self._fleet.pending_timeout
+        try:
+            while not (await asyncio.wait([leasing], timeout=limit))[0]:
+                if not any(tenancy.is_prepared for tenancy in self._fleet.tenancies):
+                    raise EngineError(
+                        f"Other tasks held the devices {machine.where} for all of pending_timeout, {limit:g} s. "
+                        "Run this one later, or raise the runtime's pending_timeout."
+                    )
+            return leasing.result()
+        finally:
+            leasing.cancel()
 
 
-@dataclass(frozen=True)
-class Share:
-    """What a replica gets of its place."""
-
-    accelerator: Accelerator
-    devices: tuple[int, ...]
-    tensor_parallel: int
-    image: str | None = None
-    #: Which of the agent's leases it has, on a host that no cluster manages.
-    lease: int | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
-
-
-class FarReplica(Replica):
-    """An engine that crashes is restarted in its place, which keeps its devices and its copy of the model."""
+class _FarReplica(LaunchedReplica):
+    """A replica whose place may be lost, and then replaced."""
 
     waits_for_a_place = True
+    _host: _FarHost
 
-    def __init__(self, name: str, fleet: Fleet, tenancy: Tenancy) -> None:
-        super().__init__(name, fleet.deployment.engine)
-        self._fleet, self._tenancy = fleet, tenancy
+    def __init__(self, name: str, host: _FarHost, share: int) -> None:
+        super().__init__(name, host, share)
         self._place: Place | None = None
-        self._scratch: str | None = None
-        self._exit: asyncio.Task[str] | None = None
-        self._servers: list[asyncio.Server] = []
-        self._log = EngineLog(name, ())
         self._getting_ready = asyncio.Lock()
-
-    async def prepare(self, place: Place) -> tuple[str, Share]:
-        """Make the place fit for this replica. Return the model's name there, and the replica's share."""
-        raise NotImplementedError
+        host.tenancy.on_holding.append(lambda holding: self.count_devices(host.granted_devices if holding else 0))
 
     @property
     def preempted(self) -> bool:
@@ -85,118 +110,42 @@ class FarReplica(Replica):
     async def ready(self) -> None:
         async with self._getting_ready:
             while True:
-                if self._exit and (self._exit.done() or not self._client):
-                    await self.stop()
                 try:
-                    return await super().ready()
+                    await super().ready()
                 except EngineError as error:
-                    if not (self._place and (ended := self._place.ended)):
+                    if self.preempted:
+                        self._failed = None
+                    elif isinstance(error, LinkClosed):
+                        raise EngineError(f"{self.name} never started: {self._loss()}.") from None
+                    else:
                         raise
-                    if not ended.preempted:
-                        if isinstance(error, LinkClosed):
-                            raise EngineError(f"{self.name} never started: {self._loss()}.") from None
-                        raise
-                    log.warning("%s starts again elsewhere, since %s.", self.name, self._loss())
-                    self._failed = None
+                else:
+                    assert self._place
+                    return self._place.note_answer()
 
-    async def start(self) -> Endpoint:
-        engine, fleet = self.engine, self._fleet
+    async def machine(self) -> Place:
         self._place = None
-        self._place = place = await self._tenancy.place()
-        model, share = await self.prepare(place)
-        spot = await place.link.call(
-            "reserve", ports=1 + engine.spare_ports, fixed_port=engine.fixed_port(), model=model
-        )
-        placement = Placement(
-            **spot,
-            revision=fleet.deployment.revision,
-            api_key=str(fleet.secrets["api_key"]),
-            accelerator=share.accelerator,
-            devices=share.devices,
-            tensor_parallel=share.tensor_parallel,
-            image=share.image,
-        )
-        self._scratch, hidden = placement.scratch, [*fleet.secrets.values(), fleet.installation.env.get("HF_TOKEN")]
-        self._log = place.logs[placement.scratch] = EngineLog(self.name, hidden)
-        log.info("Starting %s: %s", self.name, shlex.join(await self._launch(place, placement, share)))
-        self._exit = asyncio.create_task(self._wait_for_exit(place, placement.scratch))
-        self._servers = [await place.link.forward(port) for port in (placement.port, placement.spare_port)]
-        url, spare_url = (f"http://{HOST}:{server.sockets[0].getsockname()[1]}" for server in self._servers)
-        return dataclasses.replace(
-            fleet.deployment.endpoint(url, fleet.model.tokenizer),
-            api_key=placement.api_key if engine.takes_api_key else None,
-            launched=True,
-            accelerator=share.accelerator,
-            spare_url=spare_url,
-        )
+        self._place = place = await self._host.tenancy.place()
+        await self._host.wait_for_share(place, self._share)
+        return place
 
     async def listening(self) -> bool:
-        assert self._place
         with contextlib.suppress(LinkClosed):
-            return bool(await self._place.link.call("listening", scratch=self._scratch))
+            return await super().listening()
         return False
 
-    async def exited(self) -> str:
-        assert self._exit
-        return await asyncio.shield(self._exit)
-
-    def terminate(self) -> None:
-        if self._place and self._exit:
-            self._log.muted = True
-            self._place.link.tell("stop", scratch=self._scratch)
-
-    async def wait_until_gone(self) -> None:
-        if self._exit:
-            await self.exited()
-            self._exit = None
-        while self._servers:
-            self._servers.pop().close()
-
-    def log_tail(self) -> str:
-        return self._log.tail()
-
-    async def _launch(self, place: Place, placement: Placement, share: Share) -> list[str]:
-        """Have the agent start the engine, and return the command for the log."""
-        fleet = self._fleet
-        launch = fleet.deployment.launch(placement)
-        # The agent fills these variables in with its own copies of the secrets.
-        names = {value: name for name, value in fleet.secrets.items() if value}
-        hidden = {variable: names[value] for variable, value in launch.env.items() if value in names}
-        shown: list[str] = await place.link.call(
-            "start",
-            scratch=placement.scratch,
-            program=fleet.installation.command or launch.program,
-            args=launch.args,
-            env={**share.env, **{name: value for name, value in launch.env.items() if name not in hidden}},
-            secrets=hidden,
-            lease=share.lease,
-        )
-        return shown
-
-    async def _wait_for_exit(self, place: Place, scratch: str) -> str:
+    async def _wait_for_exit(self) -> str:
+        assert self._place
+        place = self._place
         with contextlib.suppress(LinkClosed):
-            how = await place.link.call("exited", scratch=scratch)
+            how = await super()._wait_for_exit()
+            # A cluster may signal all of a job's processes at once, and the agent's word of that must come first.
+            await asyncio.sleep(0.1)
             if not place.ended:
-                return str(how)
+                return how
         return f"lost its place: {self._loss()}"
 
     def _loss(self) -> str:
         assert self._place
         assert self._place.ended
         return f"{self._place.title} {self._place.ended.reason}"
-
-
-class ScheduledReplica(FarReplica):
-    def __init__(self, name: str, fleet: Fleet, tenancy: Tenancy, share: Share) -> None:
-        super().__init__(name, fleet, tenancy)
-        self._share = share
-        tenancy.on_holding.append(lambda holding: self.count_devices(len(share.devices) if holding else 0))
-
-    async def prepare(self, place: Place) -> tuple[str, Share]:
-        await self._fleet.find_program(place)
-        share, numbers = self._share, await place.link.call("visible_gpus")
-        if len(numbers) == len(
-            share.devices
-        ):  # Slurm may show a job all the node's GPUs, and name those that are its own.
-            share = dataclasses.replace(share, devices=tuple(numbers))
-        return await self._fleet.model.deliver(place.link), share

@@ -50,6 +50,10 @@ class Tenancy:
         self._known = self._working = False
         self._said, self._said_at, self._waiting_since = "", 0.0, 0.0
 
+    @property
+    def is_prepared(self) -> bool:
+        return bool(self._place and self._place.prepared and not self._place.ended)
+
     async def place(self) -> Place:
         """Return the place, once its agent answers."""
         if self._living is None or self._living.done() or (self._place and self._place.ended):

@@ -1,23 +1,16 @@
 """The ``Kubernetes`` runtime, which runs each replica as a Job."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command
 from airflow_llm_provider.runtimes.far import FarRuntime
+from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
-from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Accelerator
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
-    from airflow_llm_provider.runtimes.far.fleet import Installation
-    from airflow_llm_provider.runtimes.kubernetes.site import Cluster
 
 
 @dataclass(kw_only=True)
@@ -53,15 +46,20 @@ class Kubernetes(FarRuntime):
     service_account: str | None = None
     pod_template: Any = field(default=None, repr=False)
 
-    @contextlib.asynccontextmanager
-    async def replicas(self, deployment: Deployment) -> AsyncIterator[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.far.replica import scheduled_replicas
+    def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
+        from airflow_llm_provider.runtimes.far.fleet import Fleet
+        from airflow_llm_provider.runtimes.far.replica import far_replicas
+        from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for
+        from airflow_llm_provider.runtimes.kubernetes.site import Cluster
 
-        cluster, installation = await off_loop(self._cluster, deployment)
-        async with scheduled_replicas(deployment, self, installation, cluster, self.accelerator) as replicas:
-            yield replicas
+        pod = pod_for(self, deployment.engine)
+        login = deployment.logins[self.kubernetes_conn_id] if self.kubernetes_conn_id else None
+        cluster = Cluster(login, self.namespace, pod)
+        installation = Installation(image=image_of(pod), command=self.command, env=self.env)
+        fleet = Fleet([cluster], installation, self.orphan_timeout, self.pending_timeout)
+        return far_replicas(deployment, fleet, self.accelerator)
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         from airflow_llm_provider.runtimes.kubernetes.manifest import pod_for
 
         super().check(engine)
@@ -93,14 +91,3 @@ class Kubernetes(FarRuntime):
 
         pod = self.pod_template and without_values(plain(self.pod_template))
         return super().to_dict() | {"tolerations": plain(self.tolerations), "pod_template": pod}
-
-    def _cluster(self, deployment: Deployment) -> tuple[Cluster, Installation]:
-        from airflow_llm_provider.runtimes.far.fleet import Installation
-        from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for
-        from airflow_llm_provider.runtimes.kubernetes.site import Cluster
-
-        pod = pod_for(self, deployment.engine)
-        login = deployment.logins[self.kubernetes_conn_id] if self.kubernetes_conn_id else None
-        return Cluster(login, self.namespace, pod), Installation(
-            image=image_of(pod), command=self.command, env=self.env
-        )

@@ -1,20 +1,15 @@
 """The pod, Job and Secret of one replica, as the mappings that the API server takes."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.runtimes.base import Servable
 from airflow_llm_provider.runtimes.far.program import TRY_AGAIN
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
-    from airflow_llm_provider.runtimes.kubernetes import Kubernetes
 
 Manifest = dict[str, Any]
 
@@ -48,8 +43,8 @@ def without_values(value: Any) -> Any:
     return list(map(without_values, value)) if isinstance(value, list) else value
 
 
-def pod_for(runtime: Kubernetes, engine: Engine) -> Manifest:
-    """Lay the runtime's options over its template."""
+def pod_for(runtime: Any, engine: Servable) -> Manifest:
+    """Lay a ``Kubernetes`` runtime's options over its template."""
     try:
         return _pod(runtime, engine)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -59,7 +54,7 @@ def pod_for(runtime: Kubernetes, engine: Engine) -> Manifest:
         ) from None
 
 
-def _pod(runtime: Kubernetes, engine: Engine) -> Manifest:
+def _pod(runtime: Any, engine: Servable) -> Manifest:
     template = plain(runtime.pod_template or {})
     if template.keys() - {"apiVersion", "kind", "metadata", "spec"} or template.get("kind", "Pod") != "Pod":
         raise ValueError
@@ -95,7 +90,7 @@ def _pod(runtime: Kubernetes, engine: Engine) -> Manifest:
     return {"metadata": {key: dict(metadata.get(key, {})) for key in ("labels", "annotations")}, "spec": spec}
 
 
-def _makers_image(engine: Engine, accelerator: Any) -> str:
+def _makers_image(engine: Servable, accelerator: Any) -> str:
     if not (image := engine.images.get(accelerator)):
         raise InvalidJob(
             f"{engine.name} has no default image for a {accelerator.upper()}. Name one in Kubernetes(image=...)."
@@ -104,7 +99,7 @@ def _makers_image(engine: Engine, accelerator: Any) -> str:
     return image.replace("ggml-org/llama.cpp:server", "ggml-org/llama.cpp:full")
 
 
-def _ask_for(resources: Manifest, runtime: Kubernetes, engine: Engine) -> None:
+def _ask_for(resources: Manifest, runtime: Any, engine: Servable) -> None:
     requests, limits = resources.setdefault("requests", {}), resources.setdefault("limits", {})
     # A template may ask for its accelerators under another name, such as AMD's or a MIG profile's.
     own = [name for name in limits if name.startswith(("nvidia.com/mig-", "nvidia.com/gpu.")) or name == "amd.com/gpu"]

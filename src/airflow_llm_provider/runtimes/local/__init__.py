@@ -1,1 +1,1 @@
-"""What the runtimes on the worker itself share: devices, ports, and the guardian that ends the engine."""
+"""What runs on the engine's own machine, be that the worker or another. It needs only the standard library."""

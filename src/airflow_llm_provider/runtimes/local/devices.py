@@ -7,10 +7,10 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.local.guarded import sweep
@@ -19,13 +19,23 @@ from airflow_llm_provider.runtimes.local.state import Lock
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Accelerator
 
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
-
 log = logging.getLogger(__name__)
 
-#: Says whether the model can be split over this many devices.
-CanSplit = Callable[[int], bool]
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """The devices that an engine wants of one machine."""
+
+    kind: str
+    accelerators: Sequence[str]
+    tensor_parallel: int | Literal["auto"]
+    #: The numbers of devices that a replica may get, the best first.
+    widths: Sequence[int]
+    replicas: int | Literal["auto"]
+    #: Seconds to wait for an abandoned engine to be removed.
+    patience: float
+    #: The kind of accelerator, where a cluster has chosen the devices already.
+    granted: Accelerator | None = None
 
 
 @dataclass(frozen=True)
@@ -54,38 +64,47 @@ def this_task() -> str:
     return f"Dag {dag}, task {task}, pid {os.getpid()}" if dag else f"pid {os.getpid()}"
 
 
-def widest(engine: Engine, hardware: Hardware, can_split: CanSplit = bool) -> int:
-    """Return the most devices that a replica may get, or refuse what the worker couldn't give even when idle."""
+def widest(demand: Demand, hardware: Hardware, machine: str) -> int:
+    """Return the most devices that a replica may get, or refuse what the machine couldn't give even when idle."""
     if not hardware.devices:
-        return _number(engine.tensor_parallel)
-    if groups := _divide(engine, hardware, hardware.devices, can_split):
+        return _number(demand.tensor_parallel)
+    if groups := _divide(demand, hardware, hardware.devices):
         return len(groups[0])
     raise InvalidJob(
-        f"tensor_parallel={engine.tensor_parallel} with replicas={engine.replicas} needs "
-        f"{_number(engine.tensor_parallel) * _number(engine.replicas)} {hardware.accelerator.upper()}s, and can't be "
-        f"fitted on the {len(hardware.devices)} that this task has. {hardware.limits} "
-        "Lower those options, or send the task to another worker's queue."
+        f"tensor_parallel={demand.tensor_parallel} with replicas={demand.replicas} needs "
+        f"{_number(demand.tensor_parallel) * _number(demand.replicas)} {hardware.accelerator.upper()}s, and can't be "
+        f"fitted on the {len(hardware.devices)} that this task has on {machine}. {hardware.limits} "
+        "Lower those options, or use another machine."
     )
 
 
+def granted_lease(demand: Demand) -> Lease:
+    """Describe the devices that a cluster has chosen. Slurm may show a job all the node's GPUs, and name its own."""
+    assert demand.granted
+    count = demand.widths[0]
+    named = [int(entry) for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry.isdecimal()]
+    numbers = () if demand.granted == "cpu" else named if len(named) == count else range(count)
+    return Lease(demand.granted, count, tuple(Device(number, "") for number in numbers))
+
+
 @contextlib.asynccontextmanager
-async def lease_devices(engine: Engine, hardware: Hardware, can_split: CanSplit = bool) -> AsyncIterator[list[Lease]]:
+async def lease_devices(demand: Demand, hardware: Hardware) -> AsyncIterator[list[Lease]]:
     """Take a lease for each replica. A task holds none while it waits, so that two tasks can't block each other."""
     if not hardware.devices:
         await off_loop(sweep)
-        level = logging.INFO if "cpu" in engine.accelerators and widest(engine, hardware) == 1 else logging.WARNING
-        wanted = " or ".join(sorted(kind.upper() for kind in engine.accelerators - {"cpu"}))
-        made_for = "" if "cpu" in engine.accelerators else ", which it isn't made for"
-        log.log(level, "This task has no %s, so %s starts on the CPU%s.", wanted, engine.kind, made_for)
-        yield [Lease("cpu", _number(engine.tensor_parallel))] * _number(engine.replicas)
+        level = logging.INFO if "cpu" in demand.accelerators and demand.widths[-1] == 1 else logging.WARNING
+        wanted = " or ".join(sorted(kind.upper() for kind in demand.accelerators if kind != "cpu"))
+        made_for = "" if "cpu" in demand.accelerators else ", which it isn't made for"
+        log.log(level, "This task has no %s, so %s starts on the CPU%s.", wanted, demand.kind, made_for)
+        yield [Lease("cpu", _number(demand.tensor_parallel))] * _number(demand.replicas)
         return
     with contextlib.ExitStack() as held:
-        yield await _Waiter(engine, hardware, can_split, held).wait()
+        yield await _Waiter(demand, hardware, held).wait()
 
 
 class _Waiter:
-    def __init__(self, engine: Engine, hardware: Hardware, can_split: CanSplit, held: contextlib.ExitStack) -> None:
-        self._engine, self._hardware, self._can_split, self._held = engine, hardware, can_split, held
+    def __init__(self, demand: Demand, hardware: Hardware, held: contextlib.ExitStack) -> None:
+        self._demand, self._hardware, self._held = demand, hardware, held
         self._kind = hardware.accelerator.upper()
         self._holders: dict[str, list[int]] = {}
         self._abandoned: dict[str, float] = {}
@@ -120,9 +139,9 @@ class _Waiter:
                     holder += ", which has ended, but whose engine is not yet removed"
                     abandoned[record] = self._abandoned.get(record, time.monotonic())
                 self._holders.setdefault(holder, []).append(device.number)
-            groups = _divide(self._engine, self._hardware, list(free), self._can_split)
+            groups = _divide(self._demand, self._hardware, list(free))
             leases = [self._lease(group, free) for group in groups]
-        if groups and self._engine.tensor_parallel == "auto" and (idle := len(free) - sum(map(len, groups))):
+        if groups and self._demand.tensor_parallel == "auto" and (idle := len(free) - sum(map(len, groups))):
             log.warning(
                 "%d free %s(s) stay unused, since a replica of this model can't be split over more than %d of them. "
                 'To use more, give tensor_parallel a number, with replicas="auto".',
@@ -132,7 +151,7 @@ class _Waiter:
             )
         self._abandoned = abandoned
         for record, since in () if leases else abandoned.items():
-            if time.monotonic() - since > self._engine.startup_timeout:
+            if time.monotonic() - since > self._demand.patience:
                 raise EngineError(
                     f"An earlier task's container may still be on a {self._kind}, and can't be removed. "
                     f"See that the Docker daemon runs. If that container is gone for good, delete {record}."
@@ -150,13 +169,12 @@ class _Waiter:
         return f"{self._kind} {', '.join(map(str, numbers))}"
 
 
-def _divide(engine: Engine, hardware: Hardware, free: Sequence[Device], can_split: CanSplit) -> list[Group]:
+def _divide(demand: Demand, hardware: Hardware, free: Sequence[Device]) -> list[Group]:
     """Return a group of devices for each replica, or no groups if they don't all fit."""
-    sizes = filter(can_split, range(len(free), 0, -1)) if engine.tensor_parallel == "auto" else [engine.tensor_parallel]
-    for size in sizes:
+    for size in demand.widths:
         groups = hardware.groups(free, size)
-        if len(groups) >= _number(engine.replicas):
-            return groups if engine.replicas == "auto" else groups[: engine.replicas]
+        if len(groups) >= _number(demand.replicas):
+            return groups if demand.replicas == "auto" else groups[: demand.replicas]
     return []
 
 

@@ -98,13 +98,14 @@ def sweep(state: Path) -> int:
             fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
             cleanup = json.loads(record.readline().strip("\0") or "[]")  # A power cut can leave it blank.
             known = {(int(pid), started.strip()) for pid, _, started in (line.partition(" ") for line in record)}
-            end_all(known | _marked(path.with_suffix("")), None, grace=0)
+            end_all(known | marked(path.with_suffix("")), None, grace=0)
             clean_up(path, cleanup)
             swept += not path.exists()
     return swept
 
 
-def _marked(folder: Path) -> set[Identity]:
+def marked(folder: Path) -> set[Identity]:
+    """Find the processes that have inherited the mark of the engine with this folder."""
     mark = os.fsencode(f"{MARK}={folder}")
     found = set()
     for process in processes():

@@ -1,4 +1,4 @@
-"""The worker's accelerators: which there are, which can work together, and how an engine is kept to some."""
+"""A machine's accelerators: which there are, which can work together, and how an engine is kept to some."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import pynvml
 
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.types import Accelerator
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +68,9 @@ class Gpus(Hardware):
         except pynvml.NVMLError as error:
             if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
                 return
-            raise EngineError(f"NVIDIA's driver fails on this worker ({error}). See what nvidia-smi says.") from error
+            raise EngineError(
+                f"NVIDIA's driver fails on {os.uname().nodename} ({error}). See what nvidia-smi says."
+            ) from error
         try:
             handles = dict(_handles())
             found = [device for number, handle in handles.items() for device in _parts(number, handle)]
@@ -136,13 +135,18 @@ class Tpus(Hardware):
         }
 
 
-def find_hardware(engine: Engine, runtime_env: Mapping[str, str]) -> Hardware:
-    """Find the first kind of accelerator that the worker has and the engine can use, or else the CPU."""
+def find_hardware(wanted: Sequence[str], runtime_env: Mapping[str, str]) -> Hardware:
+    """Find the first kind of accelerator that the machine has and the engine can use, or else the CPU."""
     env = {**os.environ, **runtime_env}
     for kind in (Tpus, Gpus):
-        if kind.accelerator in engine.accelerators and (found := kind(env)).devices:
+        if kind.accelerator in wanted and (found := kind(env)).devices:
             return found
     return Hardware()
+
+
+def xla_cache(folder: Path) -> dict[str, str]:
+    """Return the variables with which a TPU's programs, which take minutes to compile, are kept for the next run."""
+    return {"JAX_COMPILATION_CACHE_DIR": str(folder / "jax"), "VLLM_XLA_CACHE_PATH": str(folder / "vllm-xla")}
 
 
 def _handles() -> Iterator[tuple[int, Any]]:

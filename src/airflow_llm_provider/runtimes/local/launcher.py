@@ -1,99 +1,133 @@
-"""Turns an engine's command line into something that its guardian can start on this worker."""
+"""Starts engines on the machine where this runs. A task calls it directly on the worker, and elsewhere by an agent."""
 
-from __future__ import annotations
-
+import asyncio
 import contextlib
-import math
 import os
-import shutil
-import sys
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, Any
 
-import psutil
+from airflow_llm_provider.errors import EngineError, InvalidJob
+from airflow_llm_provider.runtimes.local.containers import Containers
+from airflow_llm_provider.runtimes.local.devices import Demand, Lease, granted_lease, lease_devices, widest
+from airflow_llm_provider.runtimes.local.guarded import GuardedProcess, new_folder
+from airflow_llm_provider.runtimes.local.hardware import find_hardware
+from airflow_llm_provider.runtimes.local.installation import Installation
+from airflow_llm_provider.runtimes.local.processes import Processes
+from airflow_llm_provider.runtimes.local.state import is_free, reserve_ports
+from airflow_llm_provider.threads import off_loop
 
-from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.models.cache import cache_root
-from airflow_llm_provider.runtimes.base import sample_placement
-from airflow_llm_provider.runtimes.local.devices import Lease
-from airflow_llm_provider.runtimes.local.guarded import Command, without_airflow
-from airflow_llm_provider.runtimes.local.state import HOST
-from airflow_llm_provider.types import Accelerator, Launch, Placement
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
-    from airflow_llm_provider.runtimes.process import Process
+_LEAST_SHARED_MEMORY = 512 << 20
 
 
-class Launcher(ABC):
-    """Making a launcher does every check that is cheap."""
-
-    #: The address that the engine binds.
-    host = HOST
-    image: str | None = None
-    #: The bytes of shared memory that the engine will have.
-    shared_memory: float
-
-    def prepare(self, model: str) -> None:  # noqa: B027
-        """Do what is slow and needs no device."""
-
-    def device_numbers(self, lease: Lease) -> tuple[int, ...]:
-        """Return the numbers under which the engine will know its devices."""
-        return lease.numbers
-
-    @abstractmethod
-    def command(self, placement: Placement, launch: Launch, lease: Lease) -> Command:
-        """Return what the guardian is to start."""
-
-    @abstractmethod
-    def listens(self, guardian: int, placement: Placement) -> bool:
-        """Say whether this engine, and no other server, has the port open."""
+@dataclass
+class _Engine:
+    #: The ports that the task connects to. The second is where an engine may have its metrics.
+    served: list[int]
+    ports: contextlib.ExitStack
+    process: GuardedProcess | None = None
 
 
-class ProcessLauncher(Launcher):
-    def __init__(self, runtime: Process, engine: Engine, accelerator: Accelerator) -> None:
-        self._engine, self._runtime = engine, runtime
-        self._defaults = xla_cache(cache_root() / "compiled") if accelerator == "tpu" else {}
-        self.shared_memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
-        self._command(engine.launch(sample_placement(engine)), {})  # This names a missing venv or program now.
+class Launcher:
+    """A task calls these methods in their order, with plain values. It names an engine by its scratch folder.
 
-    def command(self, placement: Placement, launch: Launch, lease: Lease) -> Command:
-        return self._command(launch, lease.variables)
+    :param machine: What messages call this machine.
+    :param held: This keeps the devices until it is closed.
+    :param output: This is given an engine's scratch folder and each line that the engine writes, in any thread.
+    """
 
-    def listens(self, guardian: int, placement: Placement) -> bool:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(guardian).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    sockets = process.net_connections("tcp")
-                    if any(one.status == psutil.CONN_LISTEN and one.laddr.port == placement.port for one in sockets):
-                        return True
-        return False
+    def __init__(
+        self, installation: Installation, machine: str, held: contextlib.AsyncExitStack, output: Callable[..., None]
+    ) -> None:
+        self._installation, self._machine, self._held, self._output = installation, machine, held, output
+        self._starter = (
+            Containers(installation, machine) if installation.in_docker else Processes(installation, machine)
+        )
+        self._engines: dict[str, _Engine] = {}
 
-    def _command(self, launch: Launch, devices: Mapping[str, str | None]) -> Command:
-        runtime, hint = self._runtime, self._engine.install_hint
-        inherited = {**self._defaults, **without_airflow(os.environ), "PYTHONUNBUFFERED": "1"}
-        merged = {**inherited, **launch.env, **runtime.env, **devices}
-        env = {name: value for name, value in merged.items() if value is not None}
-        folder = Path(runtime.venv).expanduser().absolute() / "bin" if runtime.venv else Path(sys.executable).parent
-        env["PATH"] = os.pathsep.join([str(folder), env.get("PATH", os.defpath)])
-        if runtime.venv:
-            if not folder.is_dir():
-                raise InvalidJob(f"The venv {runtime.venv} is not on this worker. Create it, then: {hint}")
-            env["VIRTUAL_ENV"] = str(folder.parent)
-        name, *rest = runtime.command or launch.program
-        # A venv that lacks the engine must not quietly lend it from PATH.
-        search = str(folder) if runtime.venv and not runtime.command else env["PATH"]
-        program = shutil.which(name, path=search)
-        if program is None:
+    async def hash_files(self, paths: list[str]) -> dict[str, dict[str, str] | None]:
+        return {path: await off_loop(self._starter.hash_files, path) for path in paths}
+
+    async def survey(self, demand: dict[str, Any], program: list[str], hint: str) -> dict[str, Any]:
+        """Refuse a machine that can't run the engine, and say what it has and how many replicas fit on it."""
+        self._demand = wanted = Demand(**demand)
+        self._hardware = hardware = await off_loop(find_hardware, wanted.accelerators, self._installation.env)
+        width = widest(wanted, hardware, self._machine)
+        if (free := self._starter.shared_memory()) < _LEAST_SHARED_MEMORY and width > 1:
             raise InvalidJob(
-                f"The program {name!r} was not found in {folder}{'' if search == str(folder) else ' or on PATH'}. "
-                f"Install it ({hint}), or say where it is with runtime=Process(venv=...)."
+                f"Tensor parallelism needs at least {_LEAST_SHARED_MEMORY >> 20} MiB free in /dev/shm, and "
+                f"{wanted.kind} would have {free / 2**20:.0f}. Raise shm_size, of the Docker runtime or the worker's "
+                "own container. In Kubernetes, mount an emptyDir with medium: Memory there."
             )
-        return Command([program, *rest, *launch.args], env)
+        await off_loop(self._starter.check, program, hint)
+        self._accelerator = wanted.granted or hardware.accelerator
+        return {"accelerator": self._accelerator, "fit": len(hardware.groups(hardware.devices, width)) or 1}
 
+    async def prepare(self, image: str | None, model: str, further_models: list[str]) -> str:
+        """Do what is slow and needs no device, and return the model's name as the engine is to be given it."""
+        if model.startswith(("~", ".")):
+            model = os.path.abspath(os.path.expanduser(model))  # noqa: ASYNC240
+        await off_loop(self._starter.prepare, image, [model, *further_models], self._accelerator)
+        return model
 
-def xla_cache(folder: Path) -> dict[str, str]:
-    """Return the variables with which a TPU's programs, which take minutes to compile, are kept for the next run."""
-    return {"JAX_COMPILATION_CACHE_DIR": str(folder / "jax"), "VLLM_XLA_CACHE_PATH": str(folder / "vllm-xla")}
+    async def lease(self) -> list[dict[str, Any]]:
+        """Wait for the devices of all the replicas, and describe each replica's."""
+        self._leases: Sequence[Lease] = (
+            [granted_lease(self._demand)]
+            if self._demand.granted
+            else await self._held.enter_async_context(lease_devices(self._demand, self._hardware))
+        )
+        return [
+            {"devices": self._starter.device_numbers(lease), "tensor_parallel": lease.tensor_parallel}
+            for lease in self._leases
+        ]
+
+    async def reserve(self, ports: int, fixed_port: int | None) -> dict[str, Any]:
+        """Choose an engine's ports and folder."""
+        with contextlib.ExitStack() as held:
+            first = held.enter_context(reserve_ports(ports))
+            if not is_free(port := fixed_port or first):
+                raise EngineError(f"The engine can only listen on port {port}, which is taken. Stop what holds it.")
+            self._engines[scratch := str(new_folder())] = _Engine([port, first + 1][:ports], held.pop_all())
+        return {"scratch": scratch, "host": self._starter.host, "port": port, "spare_port": first + 1}
+
+    async def start(
+        self, scratch: str, lease: int, program: list[str], args: list[str], env: dict[str, str | None]
+    ) -> Sequence[str]:
+        """Start an engine under a guardian, and return its command for the log."""
+        engine, leased = self._engines[scratch], self._leases[lease]
+        env = {"PYTHONUNBUFFERED": "1", **env, **self._installation.env, **leased.variables}
+        command = self._starter.command(program, args, env, leased, scratch, engine.served)
+        leased.sign(Path(scratch).with_suffix(".record"))
+        drain = partial(self._drain, scratch, command.env.get("HF_TOKEN"))
+        engine.process = GuardedProcess(command, Path(scratch), [lock.fd for lock in leased.locks], drain)
+        return command.shown or command.command
+
+    async def listening(self, scratch: str) -> bool:
+        engine = self._engines[scratch]
+        assert engine.process
+        return await off_loop(self._starter.listens, engine.process.pid, scratch, engine.served[0])
+
+    async def exited(self, scratch: str) -> str:
+        """Wait until nothing of the engine is left, and say how it ended."""
+        engine = self._engines[scratch]
+        how = await engine.process.exited() if engine.process else "was never started"
+        engine.ports.close()
+        return how
+
+    def stop(self, scratch: str) -> None:
+        if process := self._engines[scratch].process:
+            process.terminate()
+
+    async def close(self) -> None:
+        for scratch in self._engines:
+            self.stop(scratch)
+        await asyncio.gather(*map(self.exited, self._engines))
+
+    def _drain(self, scratch: str, token: str | None, output: IO[str]) -> None:
+        """The Hub's token may be this machine's own, which the task couldn't hide."""
+        with output:
+            while line := output.readline(1 << 20):
+                self._output(scratch=scratch, line=line.replace(token, "***") if token else line)

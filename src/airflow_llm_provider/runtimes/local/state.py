@@ -95,6 +95,16 @@ def reserve_ports(count: int) -> Iterator[int]:
     raise EngineError(f"No port is free between {_FIRST} and {_LAST}. Run fewer engines on this worker.")
 
 
+def accepts(port: int) -> bool:
+    """Say whether a server is at this port. Docker's proxy accepts at once, and hangs up while there is none."""
+    try:
+        with socket.create_connection((HOST, port), timeout=0.2) as probe, contextlib.suppress(TimeoutError):
+            return bool(probe.recv(1))
+    except OSError:
+        return False
+    return True
+
+
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

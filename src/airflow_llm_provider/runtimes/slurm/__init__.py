@@ -1,23 +1,19 @@
 """The ``Slurm`` runtime, which runs each replica as a batch job."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Servable, describe_command
 from airflow_llm_provider.runtimes.far import FarRuntime
+from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.types import Accelerator
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 # With these, the task could lose track of its jobs.
 _RESERVED = re.compile(r"(--(job-name|wrap|array|requeue|wait|clusters?|test-only|nodes)(=|$)|-[JaWMN])")
@@ -51,8 +47,8 @@ class Slurm(FarRuntime):
     pending_timeout: float = 86_400
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.far.fleet import Installation
-        from airflow_llm_provider.runtimes.far.replica import scheduled_replicas
+        from airflow_llm_provider.runtimes.far.fleet import Fleet
+        from airflow_llm_provider.runtimes.far.replica import far_replicas
         from airflow_llm_provider.runtimes.far.shell import Shell
         from airflow_llm_provider.runtimes.slurm.site import Cluster
 
@@ -64,9 +60,11 @@ class Slurm(FarRuntime):
         installation = Installation(venv=str(self.venv) if self.venv else None, command=self.command, env=self.env)
         cluster = Cluster(shell, self._flags(deployment.engine), installation.venv)
         accelerator: Accelerator = "cpu" if "--gres=none" in self.options else "gpu"
-        return scheduled_replicas(deployment, self, installation, cluster, accelerator)
+        return far_replicas(
+            deployment, Fleet([cluster], installation, self.orphan_timeout, self.pending_timeout), accelerator
+        )
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         super().check(engine)
         self.refuse_auto(engine)
         for flag in self.options:
@@ -81,7 +79,7 @@ class Slurm(FarRuntime):
         command = describe_command(engine, self.command, f"in {engine.replicas} job(s), submitted on {host} like this")
         return f"{command}\n{shlex.join(['sbatch', *self._flags(engine)])}"
 
-    def _flags(self, engine: Engine) -> list[str]:
+    def _flags(self, engine: Servable) -> list[str]:
         named = {"partition": self.partition, "account": self.account, "time": self.time}
         if not any(map(_ASKS_FOR_GPUS.match, self.options)):
             named["gres"] = f"gpu:{engine.tensor_parallel}"

@@ -1,21 +1,16 @@
 """The ``SSH`` runtime, which runs the engine on other hosts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command
 from airflow_llm_provider.runtimes.docker import Docker
 from airflow_llm_provider.runtimes.far import FarRuntime
 from airflow_llm_provider.runtimes.process import Process
 from airflow_llm_provider.runtimes.replica import Replica
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 
 @dataclass(kw_only=True)
@@ -37,15 +32,21 @@ class SSH(FarRuntime):
         return [self.ssh_conn_id] if isinstance(self.ssh_conn_id, str) else self.ssh_conn_id
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.ssh.replica import ssh_replicas
+        from airflow_llm_provider.runtimes.far.fleet import Fleet
+        from airflow_llm_provider.runtimes.far.replica import far_replicas
+        from airflow_llm_provider.runtimes.ssh.shell import SshShell
+        from airflow_llm_provider.runtimes.ssh.site import Box
 
-        return ssh_replicas(deployment, self)
+        assert isinstance(self.runtime, Process | Docker)
+        installation = self.runtime.installation(deployment)
+        sites = [Box(SshShell(deployment.logins[conn_id]), installation.venv) for conn_id in self.hosts]
+        return far_replicas(deployment, Fleet(sites, installation, self.orphan_timeout, self.pending_timeout))
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         if type(self.runtime) not in (Process, Docker):
             raise InvalidJob(f"The runtime on an SSH host is Process(...) or Docker(...), not {self.runtime.kind}.")
         self.check_timeouts()
-        self.runtime.check(engine)
+        self.runtime.check(engine)  # type: ignore[arg-type]
         if not (self.hosts and all(self.hosts)) or len(set(self.hosts)) < len(self.hosts):
             raise InvalidJob("ssh_conn_id must name a Connection, or a list of different ones.")
         if isinstance(engine.replicas, int) and engine.replicas < len(self.hosts):

@@ -3,10 +3,10 @@
 import functools
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes.far.link import HOST
 from airflow_llm_provider.runtimes.far.program import TOO_OLD, TRY_AGAIN
 from airflow_llm_provider.runtimes.far.shell import Shell, python_script
 from airflow_llm_provider.runtimes.far.site import Ended, Running, Site
+from airflow_llm_provider.runtimes.local.state import HOST
 
 _LIVES = 'kill -0 "$(cat {folder}/pid)"'
 # It is asked to stop by a file, and never by a signal, which could hit whoever has inherited its process id.
@@ -20,7 +20,7 @@ exit 1
 """
 
 
-class Host(Site):
+class Box(Site):
     noun = "agent"
     is_host = True
 

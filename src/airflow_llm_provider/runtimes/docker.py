@@ -1,20 +1,15 @@
 """The ``Docker`` runtime, which runs the engine in a container on the worker."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, describe_command
+from airflow_llm_provider.runtimes.base import WORKER, Deployment, Runtime, Servable, describe_command
+from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.storage import normalise
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 
 @dataclass(kw_only=True)
@@ -39,22 +34,35 @@ class Docker(Runtime):
     shm_size: str | int = "8g"
     docker_conn_id: str | None = None
 
+    def installation(self, deployment: Deployment) -> Installation:
+        login = deployment.logins[self.docker_conn_id] if self.docker_conn_id else None
+        return Installation(
+            command=self.command,
+            env=self.env,
+            in_docker=True,
+            image=self.image,
+            volumes=self.volumes,
+            shm_size=str(self.shm_size),
+            registry={name: getattr(login, name) for name in ("conn_id", "host", "login", "password")}
+            if login
+            else None,
+        )
+
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.docker.launcher import DockerLauncher
-        from airflow_llm_provider.runtimes.local.replica import local_replicas
+        from airflow_llm_provider.runtimes.worker import worker_replicas
 
-        return local_replicas(deployment, self.env, lambda kind: DockerLauncher(self, deployment, kind))
+        return worker_replicas(deployment, self.installation(deployment))
 
-    def check(self, engine: Engine) -> None:
-        super().check(engine)
+    def check(self, engine: Servable) -> None:
+        super().check(engine)  # type: ignore[arg-type]
         if not (self.image or engine.images):
             raise InvalidJob(f"There is no default image for this {engine.name}. Name one in Docker(image=...).")
 
     def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
-        from airflow_llm_provider.runtimes.docker.mounts import Mounts
+        from airflow_llm_provider.runtimes.local.containers import Containers
 
-        mounts = Mounts(self.volumes, None)
-        return {path: mounts.hash_files(Path(normalise(path))) for path in paths}
+        containers = Containers(Installation(volumes=self.volumes), WORKER)
+        return {path: containers.hash_files(normalise(path)) for path in paths}
 
     def describe(self, deployment: Deployment) -> str:
         image = self.image or next(iter(deployment.engine.images.values()))

@@ -1,0 +1,27 @@
+"""How an engine is installed on its machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+#: For a program, the entry point of its makers' image, which prepares the environment and then runs that program.
+ENTRY_POINTS = {"text-generation-launcher": "/tgi-entrypoint.sh"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installation:
+    """A runtime's options, as plain values that can be sent to another machine."""
+
+    venv: str | None = None
+    #: A folder that is searched before PATH, where there is no venv.
+    programs: str | None = None
+    command: Sequence[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: Whether an engine may listen to other machines.
+    trusted_network: bool = False
+    #: Whether the engine is to be started in a container. A pod has an image too, but is a container already.
+    in_docker: bool = False
+    image: str | None = None
+    volumes: Sequence[str] = ()
+    shm_size: str = ""
+    #: The ``conn_id``, ``host``, ``login`` and ``password`` of the Connection to the image's registry.
+    registry: Mapping[str, str | None] | None = field(default=None, repr=False)
