@@ -38,7 +38,9 @@ subprocess.run([sys.executable, "-I", "-S", "-c", f"import runpy; runpy.run_path
 
 # So may the modules that travel to the far side. An agent that nobody calls loads them all, and then ends itself.
 program = importlib.import_module("airflow_llm_provider.runtimes.far.program")
+new_certificate = importlib.import_module("airflow_llm_provider.runtimes.far.certificates").new_certificate
 with tempfile.TemporaryDirectory() as folder:
     settings = {"folder": f"{folder}/agent", "port": 0, "orphan_timeout": 0}
+    settings |= dict(zip(("own", "theirs"), new_certificate(), strict=True))
     settings |= {"detach": False, "everywhere": False}
     subprocess.run([sys.executable, "-I", "-S", "-"], input=program.agent_program(settings), text=True, check=True)

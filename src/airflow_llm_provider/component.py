@@ -1,5 +1,6 @@
 """The base class of engines and runtimes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -32,3 +33,25 @@ class Component:
             plain = value.to_dict() if isinstance(value, Component) else value
             options[name] = dict.fromkeys(value, "***") if name == "env" else plain
         return options
+
+
+@dataclass(kw_only=True, repr=False)
+class Written(Component):
+    """An engine that is written as a mapping. Airflow would store and show a plain one whole, with its secrets."""
+
+    options: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return repr(_shown(self.options))
+
+
+def hide_secrets(engine: Any) -> Any:
+    """Return an operator's ``engine`` in a form that Airflow may show."""
+    return Written(options=engine) if isinstance(engine, Mapping) and _shown(engine) != engine else engine
+
+
+def _shown(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: "***" if name in ("env", "pod_template") else _shown(value) if isinstance(value, Mapping) else value
+        for name, value in options.items()
+    }

@@ -215,7 +215,7 @@ def asked_of_docker(bench, lease, accelerator=None, **runtime):
     """The engine's numbers for its devices, and the command that runs its container."""
     engine = parse_engine(in_docker(bench, runtime=runtime))
     containers = Containers(engine.runtime.installation(Deployment(engine, {})), "this worker")
-    containers.check(["vllm"], "")
+    containers.check(["vllm"], "", exposed=False)
     containers.prepare(IMAGE, [], accelerator or lease.accelerator)
     env = {"TPU_VISIBLE_CHIPS": "3", **engine.runtime.env}
     return containers.device_numbers(lease), containers.command(["vllm"], [], env, lease, "/scratch", [])

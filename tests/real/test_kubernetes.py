@@ -84,7 +84,9 @@ def test_through_the_api_server_with_a_token_that_expires(cluster, new_task, out
     task, version = new_task(), "client.authentication.k8s.io/v1beta1"
     granted = task.folder / "granted"
     new_token("first")
-    plugin = {"apiVersion": version, "command": "sh", "args": ["-c", f"cat {granted}; echo >> {granted}.asked"]}
+    # Every other call fails.
+    script = f"echo >> {granted}.asked; [ $(($(wc -l < {granted}.asked) % 2)) = 0 ] && cat {granted}"
+    plugin = {"apiVersion": version, "command": "sh", "args": ["-c", script]}
     prompts = task.write(["WAIT", *(f"{number} " + "long " * 20_000 for number in range(50))])
     start(task, cluster, login=cluster.login_as({"exec": plugin}, "llm"), enter=outside)
     task.wait_for(lambda: len(task.fake.requests) == 51)
@@ -96,9 +98,30 @@ def test_through_the_api_server_with_a_token_that_expires(cluster, new_task, out
     task.go()
     assert "through the API server" in task.ends_with(0)
     task.assert_answered(prompts)
-    assert granted.with_suffix(".asked").read_text() == "\n\n"
+    assert granted.with_suffix(".asked").read_text() == "\n" * 4
     cluster.kubectl("delete", "secret", "second", "--namespace", "llm")
     wait_for(lambda: not cluster.places(), 10)
+
+
+def test_a_restricted_namespace_runs_the_engine_as_a_user_with_a_home_and_a_name(cluster, new_task):
+    task, login = new_task(), cluster.new_namespace("restricted")
+    cluster.kubectl("label", "namespace", "restricted", "pod-security.kubernetes.io/enforce=restricted")
+    prompts, template = task.write(2), pod_template(task.folder)
+    for volume in template["spec"]["volumes"]:  # Such a pod may have no hostPath, so each becomes a claim.
+        claim = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        size, metadata = {"storage": "1Gi"}, {"name": volume["name"]}
+        whole = {"capacity": size, "hostPath": volume.pop("hostPath"), **claim}
+        claim |= {"resources": {"requests": size}, "volumeName": volume["name"]}
+        for kind, spec in {"PersistentVolume": whole, "PersistentVolumeClaim": claim}.items():
+            cluster.apply("restricted", {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+        volume["persistentVolumeClaim"] = {"claimName": volume["name"]}
+    for folder in (task.folder, task.fake.folder):
+        folder.chmod(0o777)
+    start(task, cluster, {"pod_template": template}, login=login).ends_with(0)
+    task.assert_answered(prompts)
+    env = task.fake.start()["env"]
+    assert (env["USER"], env["HOME"].rpartition("/")[2]) == ("airflow-llm", "home")
+    assert (task.fake.folder / "loading").stat().st_uid == 65_532
 
 
 @pytest.fixture

@@ -4,18 +4,24 @@ The runtimes go through each case side by side, so that their waits overlap. Doc
 """
 
 import contextlib
+import hashlib
 import os
+import shlex
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
-from airflow_llm_provider.runtimes import RUNTIMES
+from airflow_llm_provider.job import parse_engine
+from airflow_llm_provider.runtimes import RUNTIMES, Deployment
 from tests.support.clusters.kubernetes import kubernetes
-from tests.support.clusters.network import Machine, private_network
+from tests.support.clusters.network import NODE, Machine, private_network, shell
 from tests.support.clusters.slurm import GpuBox, slurm
+from tests.support.fake_engine import answer_to
 from tests.support.jobs import alive, wait_for
 from tests.support.task import as_logins
 
@@ -83,6 +89,78 @@ def test_a_job_moves_from_runtime_to_runtime_and_each_success_leaves_nothing(sit
         assert not task.engines, kind
     task.assert_answered(prompts)
     wait_for(lambda: not (sites["kubernetes"].places() or sites["slurm"].places()), 10)
+
+
+ASK = """
+import socket, ssl, sys
+anyone = ssl._create_unverified_context()
+for port in sys.argv[2:]:
+    for wrap in (lambda connection: connection, anyone.wrap_socket):
+        try:
+            with wrap(socket.create_connection((sys.argv[1], int(port)), 5)) as connection:
+                connection.sendall(b"GET /v1/models HTTP/1.0\\r\\n\\r\\n")
+                print("answered" if connection.recv(100) else "closed")
+        except OSError as error:
+            print("absent" if isinstance(error, ConnectionRefusedError) else "closed")
+"""
+
+
+def test_the_network_sees_no_prompt_answer_or_key_and_another_machine_gets_no_answer(sites, start):
+    def case(kind):
+        direct, login_node = ({"ssh_conn_id": None}, sites[kind].enter) if kind == "slurm" else ({}, [])
+        rows, token = [f"WAIT confidential {number}" for number in range(20)], "hf_of_the_runtime"
+        with worker[kind].capture() as packets:
+            task = start(kind, rows, direct, [*worker[kind].enter, *login_node], {"HF_TOKEN": token})
+            task.wait_for(lambda: len(task.fake.requests) == len(rows))
+            address = sites[kind].get("pods")[-1]["status"]["podIP"] if kind == "kubernetes" else NODE
+            (engine,) = filter(listening, task.engines)
+            ports = [*listening(engine), *listening(engine.parent().parent())]
+            heard = shell(shlex.join([sys.executable, "-c", ASK, address, *map(str, ports)]), worker[kind].enter)
+            shell("bash -c 'echo a canary > /dev/udp/192.0.2.1/9'", worker[kind].enter)
+            task.go()
+            assert {"kubernetes": "at the pod's address", "slurm": "directly", "ssh": "SSH"}[kind] in task.ends_with(0)
+        task.assert_answered(rows)
+        assert heard.split() == ["absent"] * 2 + ["absent" if kind == "ssh" else "closed"] * 2
+        assert b"a canary" in packets
+        secrets = ["confidential", answer_to(rows[0]), token, task.fake.start()["env"]["VLLM_API_KEY"]]
+        assert [secret for secret in secrets if secret.encode() in packets] == []
+
+    def listening(process):
+        """psutil would read the table of our own network namespace."""
+        tables = "".join(path.read_text() for path in Path(f"/proc/{process.pid}/net").glob("tcp*"))
+        held = str([*map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())])
+        rows = map(str.split, tables.splitlines())
+        return [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"[{row[9]}]" in held]
+
+    with contextlib.ExitStack() as machines:
+        worker = {kind: machines.enter_context(contextlib.closing(Machine())) for kind in FAR}
+        side_by_side(case, FAR)
+
+
+def test_an_engine_that_listens_to_other_machines_is_stopped_before_it_is_asked(sites, new_task):
+    def case(kind):
+        task, site = new_task(kind), sites[kind]
+        engine = task.engine(site.runtime(task.folder))
+        installed = engine["runtime"].get("runtime", engine["runtime"])
+        installed["command"] = ["sh", "-c", 'exec "$@" --host 0.0.0.0', "sh", *installed["command"]]
+        error = task.refusal(engine, {"far": site.login} if site.login else {})
+        assert "listens to other machines too. Run it with runtime=Docker()" in error
+        assert not (task.fake.requests or task.engines)
+
+    side_by_side(case, ALL)
+
+
+def test_a_models_files_are_hashed_where_the_engine_will_see_them(sites, new_task):
+    def case(kind):
+        task, site = new_task(kind), sites[kind]
+        (model := task.folder / "model").mkdir()
+        (model / "weights").write_text(kind)
+        engine = parse_engine(task.engine(site.runtime(task.folder), {"tensor_parallel": 64}))
+        hashes = engine.runtime.hash_files(Deployment(engine, as_logins({"far": site.login})), [str(model), "/absent"])
+        assert hashes == {str(model): {"weights": hashlib.sha256(kind.encode()).hexdigest()}, "/absent": None}
+
+    side_by_side(case, FAR)
+    wait_for(lambda: not sites["kubernetes"].places(), 10)
 
 
 def test_an_error_leaves_nothing(sites, new_task, caplog):

@@ -98,7 +98,8 @@ def test_a_grpc_engine_on_slurm_whose_client_needs_the_stored_models_tokenizer(c
     (folder / "model.safetensors").write_bytes(b"weights")
     for file in folder.iterdir():
         Storage(store.login).write(f"{model}/{file.name}", file.read_bytes())
-    runtime = Slurm(ssh_conn_id="far", venv=VENVS / "triton", env={"AIRFLOW_LLM_CACHE_DIR": str(task.folder / "node")})
+    env = {"AIRFLOW_LLM_CACHE_DIR": str(task.folder / "node")}
+    runtime = Slurm(ssh_conn_id="far", venv=VENVS / "triton", env=env, trusted_network=True)
     engine = dataclasses.replace(local, model=model, model_conn_id="s3", runtime=runtime)
     task.write(contract.PROMPTS)
     logins = as_logins({"far": cluster.login}) | {"s3": store.login}
@@ -107,18 +108,22 @@ def test_a_grpc_engine_on_slurm_whose_client_needs_the_stored_models_tokenizer(c
     assert [path.parts[-4] for path in task.folder.glob("*/models/*/model.safetensors")] == ["node"]
 
 
-def test_a_container_on_the_host_is_pulled_run_and_removed_after_a_sigkill(box, new_task):
+def test_a_container_on_the_host_is_pulled_run_and_removed_after_a_sigkill(box, new_task, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
     task, password = new_task(), uuid.uuid4().hex
     task.write(["WAIT"])
     with daemon.private_daemon() as socket, daemon.registry("reader", password) as image:
         volumes = [*daemon.LENT, f"{task.folder}:{task.folder}"]
         inner = {"kind": "docker", "image": image, "volumes": volumes, "docker_conn_id": "registry"}
-        env = {"DOCKER_HOST": f"unix://{socket}", "FAKE_GPUS": "", "PATH": f"{VENVS.resolve()}/docker/usr/bin:/usr/bin"}
+        env = {"DOCKER_HOST": f"unix://{socket}", "FAKE_GPUS": "", "PATH": f"{VENVS}/docker/usr/bin:/usr/bin"}
         logins = {"registry": {"login": "reader", "password": password}}
-        start(task, box, {"runtime": inner}, logins=logins, env=env).wait_for(lambda: task.fake.requests)
+        options = {"adapters": {"ours": str(adapter)}}
+        start(task, box, {"runtime": inner}, options, logins=logins, env=env).wait_for(lambda: task.fake.requests)
         client = docker.DockerClient(f"unix://{socket}")
         (container,) = client.containers.list()
         assert {bound[0]["HostIp"] for bound in container.ports.values()} == {"127.0.0.1"}
+        assert container.exec_run(["/bin/cat", f"{adapter}/adapter_config.json"]).output == b"{}"
         assert "HOME" not in dict(variable.split("=", 1) for variable in container.attrs["Config"]["Env"])
         task.process.kill()
         wait_for(lambda: not client.api.containers(all=True), 10)
@@ -151,6 +156,21 @@ def test_cancelled_and_preempted_jobs_are_replaced_and_other_jobs_are_left_alone
     assert cluster.run("squeue --noheader --format=%i --sort=i").split() == [theirs, urgent]
     cluster.run(f"scancel {theirs} {urgent}")
     wait_for(lambda: not cluster.places())
+
+
+def test_what_only_needs_time_is_waited_for_and_a_time_limit_below_the_load_is_final(cluster, new_task):
+    tasks = late, slow, either = new_task(), new_task(), new_task()
+    prompts = [task.write(2) for task in tasks]
+    start(late, cluster, load_seconds=600).wait_for("fake engine is loading")
+    cluster.run(f"scontrol update JobName={late.places[-1]} EndTime=now+1")
+    start(either, cluster, {"partition": "long,gpu", "time": "2:00:00", "options": ["--exclusive"]})
+    start(slow, cluster, {"partition": "slow", "orphan_timeout": 5})
+    assert "reached its time limit. Its engine had not answered yet" in late.ends_with(1)
+    assert late.fake.starts == 1
+    for task in (slow, either):
+        assert "starts again" not in task.ends_with(0)
+        task.assert_answered(prompts[0])
+    assert "for the reason PartitionTimeLimit" in either.log
 
 
 def test_what_cannot_work_says_why_and_leaves_nothing(cluster, box, new_task, caplog):

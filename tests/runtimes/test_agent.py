@@ -60,6 +60,18 @@ def test_a_crashed_engine_restarts_in_its_place_and_the_job_can_then_move_to_the
     assert task.run(engine=task.engine({"kind": "process"}))["new_rows"] == 0
 
 
+def test_places_whose_engine_never_answers_are_not_replaced_for_ever(box, new_task, caplog):
+    caplog.set_level("INFO")
+    task = new_task()
+    with ThreadPoolExecutor() as pool:
+        refusal = pool.submit(task.refusal, task.engine(RUNTIME, load_seconds=600), {"box": box.login})
+        for count in (1, 2, 3):
+            wait_for(lambda count=count: task.fake.starts == count or refusal.done())
+            os.kill(int((agents(caplog)[-1] / "pid").read_text()), signal.SIGTERM)
+    assert "That makes 3 in a row whose engine never answered" in refusal.result()
+    assert (task.fake.starts, task.engines) == (3, [])
+
+
 def test_the_hook_serves_from_another_machine(box, new_task, monkeypatch):
     task = new_task()
     monkeypatch.setenv("AIRFLOW_CONN_BOX", json.dumps(box.login))

@@ -1,5 +1,6 @@
 """What the Kubernetes, SSH and Slurm runtimes refuse, and what `check` shows of them. Nothing is contacted."""
 
+import dataclasses
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import pytest
 import yaml
 from kubernetes.client import models as k8s
 
-from airflow_llm_provider.engines import VLLM, LlamaCpp, OpenAICompatible
+from airflow_llm_provider.engines import MII, VLLM, LlamaCpp, OpenAICompatible
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.job import parse_engine
 from airflow_llm_provider.runtimes import SSH, Deployment, Docker, Kubernetes, Process, Remote, Slurm
@@ -57,6 +58,17 @@ def test_options_that_cannot_work_are_refused(runtime, options, message):
 def test_an_engine_that_cannot_be_started_is_refused(runtime):
     with pytest.raises(InvalidJob, match="can't be started"):
         parse_engine(OpenAICompatible(model="a/b", runtime=runtime))
+
+
+@pytest.mark.parametrize("runtime", [Process(), Kubernetes(image="mii"), SSH(ssh_conn_id="box"), Slurm()])
+def test_an_engine_that_would_answer_anyone_needs_docker_or_a_trusted_network(bench, runtime):
+    bench.write(1)
+    engine, logins = MII(model="a/b", revision="1", runtime=runtime), {"box": Login(conn_id="box", host="127.0.0.1")}
+    for attempt in (lambda: described(engine), lambda: bench.run(logins, engine=engine, mode="completion")):
+        with pytest.raises(InvalidJob, match=r"every interface, without a key.*runtime=Docker\(\)"):
+            attempt()
+    assert described(MII(model="a/b", runtime=dataclasses.replace(runtime, trusted_network=True)))
+    assert described(MII(model="a/b", runtime=SSH(ssh_conn_id="box", runtime=Docker(image="mii"))))
 
 
 def test_the_default_pod_has_the_makers_image_its_gpus_and_shared_memory():

@@ -7,7 +7,9 @@ import random
 import pytest
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes.far.link import Link, LinkClosed, greet
+from airflow_llm_provider.runtimes.far.certificates import new_certificate
+from airflow_llm_provider.runtimes.far.link import Link, LinkClosed
+from airflow_llm_provider.runtimes.far.tls import Secured, pinned
 from airflow_llm_provider.runtimes.local.state import HOST
 
 
@@ -103,16 +105,50 @@ def test_the_agent_can_open_no_connection_on_the_worker():
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("other_end", ["an agent with another key", "an echo"])
-def test_only_the_holder_of_the_key_is_greeted(other_end):
-    async def stranger(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            await greet(reader, writer, "theirs", as_agent=True)
+def test_a_writer_is_held_back_by_a_reader_that_is_slower_and_other_streams_go_on():
+    piece, pieces, written = bytes(1 << 20), 100, []
+
+    async def flood(_, writer):
+        with contextlib.closing(writer):
+            for _ in range(pieces):
+                writer.write(piece)
+                await writer.drain()
+                written.append(1)
 
     async def main():
-        async with serving(echo if other_end == "an echo" else stranger) as port:
-            reader, writer = await asyncio.open_connection(HOST, port)
-            with contextlib.closing(writer), pytest.raises(ConnectionError, match="something else answers"):
-                await greet(reader, writer, "ours", as_agent=False)
+        async with serving(flood) as port, linked({"ping": lambda: "pong"}) as (task, _):
+            with contextlib.closing(await task.forward(port)) as server:
+                reader, writer = await asyncio.open_connection(HOST, server.sockets[0].getsockname()[1])
+                seen = None
+                while seen != (seen := len(written)) or not seen:
+                    await asyncio.sleep(0.2)
+                    assert await task.call("ping") == "pong"
+                assert len(written) < 30  # The kernel's own buffers hold most of these.
+                assert len(await reader.read()) == pieces * len(piece)
+                writer.close()
 
-    asyncio.run(main())
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+@pytest.mark.parametrize("stranger", [None, "task", "agent"])
+def test_each_end_trusts_only_the_certificate_that_was_made_for_the_other(stranger):
+    made = {end: new_certificate() for end in ("task", "agent")}
+    keys = {end: (new_certificate() if end == stranger else made[end])[0] for end in made}
+
+    async def agent(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            secured = Secured(reader, writer, pinned(keys["agent"], made["task"][1], as_agent=True))
+            await secured.shake_hands()
+            secured.write(b"answer" * 10_000)
+
+    async def main():
+        async with serving(agent) as port:
+            reader, writer = await asyncio.open_connection(HOST, port)
+            secured, heard = Secured(reader, writer, pinned(keys["task"], made["agent"][1], as_agent=False)), b""
+            with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+                await secured.shake_hands()
+                while data := await secured.read(1000):
+                    heard += data
+            return heard
+
+    assert asyncio.run(main()) == (b"" if stranger else b"answer" * 10_000)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
-from airflow_llm_provider.component import Component
+from airflow_llm_provider.component import Component, Written
 from airflow_llm_provider.engines import ENGINES, Engine
 from airflow_llm_provider.errors import InvalidJob, nearest
 from airflow_llm_provider.options import check_keys, explained
@@ -19,7 +19,7 @@ C = TypeVar("C", bound=Component)
 
 def parse_engine(value: object) -> Engine:
     """Return a checked copy of an engine, or of a mapping with a ``kind``. Rendered text such as "2" gets its type."""
-    engine = _parse(value, Engine, ENGINES).resolve()
+    engine = _parse(value.options if isinstance(value, Written) else value, Engine, ENGINES).resolve()
     engine.model = os.fspath(engine.model).strip()
     engine.check()
     engine.runtime.check(engine)

@@ -17,6 +17,7 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models import weights
 from airflow_llm_provider.models.files import Heads, ModelFiles
 from airflow_llm_provider.models.hashing import hash_files
+from airflow_llm_provider.runtimes.local.installation import CLOSE_IT
 from airflow_llm_provider.runtimes.replica import Replica, Served
 from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Placement
@@ -204,6 +205,14 @@ class Runtime(Component, ABC):
         env = {name: value for name, value in getattr(self, "env", {}).items() if not _CHOOSES_NO_MODEL.fullmatch(name)}
         options = {"command": getattr(self, "command", None), "image": getattr(self, "image", None), "env": env}
         return {name: value for name, value in options.items() if value}
+
+
+def refuse_exposed(engine: Servable, trusted_network: bool) -> None:
+    """Refuse to start an engine that would answer anyone, outside a container with a network of its own."""
+    if engine.exposed and not trusted_network:
+        raise InvalidJob(
+            f"{engine.name} listens on every interface, without a key, and can't be told not to. {CLOSE_IT}"
+        )
 
 
 def sample_placement(engine: Servable, image: str | None = None) -> Placement:

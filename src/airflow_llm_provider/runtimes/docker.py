@@ -22,6 +22,7 @@ class Docker(Runtime):
     :param volumes: Further mounts, each as ``host:container`` or ``host:container:ro``.
     :param shm_size: The container's shared memory, which tensor parallelism needs.
     :param docker_conn_id: A Connection to the registry.
+    :param trusted_network: Allows an engine without a key to join a worker's container that other machines can reach.
     """
 
     kind: ClassVar[str] = "docker"
@@ -33,12 +34,14 @@ class Docker(Runtime):
     volumes: list[str] = field(default_factory=list)
     shm_size: str | int = "8g"
     docker_conn_id: str | None = None
+    trusted_network: bool = False
 
     def installation(self, deployment: Deployment) -> Installation:
         login = deployment.logins[self.docker_conn_id] if self.docker_conn_id else None
         return Installation(
             command=self.command,
             env=self.env,
+            trusted_network=self.trusted_network,
             in_docker=True,
             image=self.image,
             volumes=self.volumes,

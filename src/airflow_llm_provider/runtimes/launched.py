@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.redaction import has_secret_name
 from airflow_llm_provider.runtimes.base import Deployment, sample_placement
 from airflow_llm_provider.runtimes.engine_log import EngineLog
 from airflow_llm_provider.runtimes.local.devices import Demand
@@ -73,7 +74,9 @@ class Host(ABC):
         engine = self.deployment.engine
         demand = await off_loop(demand_of, self.deployment, self._replicas, self._granted)
         program = engine.launch(sample_placement(engine, self.installation.image)).program
-        return await machine.call("survey", demand=vars(demand), program=program, hint=engine.install_hint)
+        return await machine.call(
+            "survey", demand=vars(demand), program=program, hint=engine.install_hint, exposed=engine.exposed
+        )
 
     async def prepare(self, machine: Machine) -> None:
         """All that is slow or can fail comes before the lease, so that no device waits for it."""
@@ -107,6 +110,11 @@ def demand_of(deployment: Deployment, replicas: int | Literal["auto"], granted: 
         patience=engine.startup_timeout,
         granted=granted,
     )
+
+
+def _secrets(installation: Installation) -> list[str]:
+    """A short value, such as that of MAX_TOKENS, is no secret."""
+    return [value for name, value in installation.env.items() if has_secret_name(name) and len(value) >= 12]
 
 
 def replica_names(kind: str, count: int) -> Sequence[str]:
@@ -144,7 +152,7 @@ class LaunchedReplica(Replica):
         spot = await machine.call("reserve", ports=1 + engine.spare_ports, fixed_port=engine.fixed_port())
         placement = Placement(**share, **spot, api_key=secrets.token_hex(24))
         self._scratch = scratch = placement.scratch
-        self._log = machine.logs[scratch] = EngineLog(self.name, [placement.api_key])
+        self._log = machine.logs[scratch] = EngineLog(self.name, [placement.api_key, *_secrets(host.installation)])
         launch = vars(host.deployment.launch(placement))
         log.info("Starting %s: %s", self.name, shlex.join(await self._call("start", lease=self._share, **launch)))
         self._exit = asyncio.create_task(self._wait_for_exit())

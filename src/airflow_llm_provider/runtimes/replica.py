@@ -1,20 +1,16 @@
 """One running engine, and what it takes for it to count as ready."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from airflow_llm_provider.errors import EngineError, EngineRefused, Overloaded, RowFailed
+from airflow_llm_provider.protocols.client import Client
 from airflow_llm_provider.threads import first_of
 from airflow_llm_provider.types import Endpoint, EngineInfo, Request
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.protocols.client import Client
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,12 @@
 import contextlib
 import itertools
 import os
+import select
+import socket
 import subprocess
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -14,6 +18,7 @@ from tests.support.jobs import wait_for
 
 #: Addresses that are set aside for documentation, and so lead nowhere else.
 NODE, PODS = "192.0.2.1", "203.0.113.0/24"
+_EVERY_PROTOCOL = 3
 _numbers = itertools.count()
 
 
@@ -48,6 +53,26 @@ class Machine:
         shell(f"ip link set {self._cable} master lan up")
         route = f"ip route add {PODS} via {NODE}" if reaches_pods else ""
         shell(f"ip link set lo up; ip addr add 192.0.2.{number}/24 dev eth0; ip link set eth0 up; {route}", self.enter)
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Yield all the packets that cross its cable, as they do."""
+        packets, done = bytearray(), threading.Event()
+
+        def record():
+            while not done.is_set() or select.select([tap], [], [], 0)[0]:
+                with contextlib.suppress(TimeoutError):
+                    packets.extend(tap.recv(1 << 17))
+
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap, ThreadPoolExecutor() as pool:
+            tap.bind((self._cable, _EVERY_PROTOCOL))
+            tap.settimeout(0.05)
+            recording = pool.submit(record)
+            try:
+                yield packets
+            finally:
+                done.set()
+            recording.result()
 
     def cut(self):
         """Packets vanish, and neither end is told."""

@@ -14,7 +14,7 @@ from tests.support.real import VENVS
 CLOSED_PORT = 2222
 SLURM = f"""
 ClusterName=test
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=localhost({NODE})
 SlurmUser=root
 StateSaveLocation={{folder}}/state
 SlurmdSpoolDir={{folder}}/spool
@@ -31,6 +31,9 @@ PreemptMode=CANCEL
 GresTypes=gpu
 NodeName=node-1 NodeAddr={NODE} CPUs=16 Gres=gpu:8
 PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 PriorityTier=1
+PartitionName=long Nodes=ALL PriorityTier=1
+PartitionName=slow Nodes=ALL PriorityTier=1
+Prolog={{folder}}/prolog
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 # Logins get an empty home, so that they neither read nor write the machine's.
@@ -54,6 +57,8 @@ def _configure(folder):
     build_nvml(folder)
     (folder / "home").mkdir()
     (folder / "slurm.conf").write_text(SLURM.format(folder=folder))
+    (folder / "prolog").write_text('#!/bin/sh\n[ "$SLURM_JOB_PARTITION" != slow ] || /bin/sleep 12\n')
+    (folder / "prolog").chmod(0o755)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/tty[0-7]\n")
     (folder / "sshd.conf").write_text(SSHD.format(folder=folder))
     (folder / "munge.key").write_bytes(os.urandom(1024))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import getpass
 import logging
 import os
 import resource
@@ -19,11 +20,15 @@ from typing import Any
 
 from airflow_llm_provider.models.cache import cached
 from airflow_llm_provider.models.signed import SignedModel
-from airflow_llm_provider.runtimes.far.link import Link, greet
+from airflow_llm_provider.runtimes.far.link import Link
+from airflow_llm_provider.runtimes.far.tls import Secured, pinned
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.launcher import Launcher
 from airflow_llm_provider.runtimes.local.state import HOST
 from airflow_llm_provider.threads import first_of
+
+# GKE mounts the GPU's driver here, and leaves it to the image to look.
+_DRIVER = "/usr/local/nvidia/lib64"
 
 
 def main(settings: Mapping[str, Any]) -> int:
@@ -44,6 +49,19 @@ def main(settings: Mapping[str, Any]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(os.getpid(), signal.SIGTERM)
     return 0
+
+
+def _complete_environment(folder: Path) -> None:
+    """Supply what a pod may lack: a home and a name for a user whom its image doesn't know, and GKE's driver."""
+    if os.environ.get("HOME", "/") == "/" or not os.access(os.environ["HOME"], os.X_OK):
+        (folder / "home").mkdir()
+        os.environ["HOME"] = str(folder / "home")
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        os.environ["USER"] = "airflow-llm"
+    if os.path.isdir(_DRIVER):
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), _DRIVER]))
 
 
 def _listen(port: int, *, everywhere: bool) -> socket.socket:
@@ -69,6 +87,7 @@ class Agent:
         self._handlers: dict[str, Any] = {"install": self.install, "fetch": self.fetch, "idle": asyncio.Event().wait}
         self._link = Link(self._handlers, as_agent=True)
         self._launcher: Launcher | None = None
+        self._context = pinned(settings["own"], settings["theirs"], as_agent=True)
         self._carrying: asyncio.Task[None] | None = None
 
     async def run(self, listener: socket.socket) -> None:
@@ -88,6 +107,7 @@ class Agent:
 
     def install(self, installation: dict[str, Any], task: dict[str, str]) -> None:
         """This is the task's first call. The runtime's variables also say where our own folders and Docker are."""
+        _complete_environment(Path(self._settings["folder"]))
         os.environ.update({**task, **installation["env"]})
         output = partial(self._tell, "output")
         self._launcher = Launcher(Installation(**installation), socket.gethostname(), self._held, output)
@@ -118,13 +138,13 @@ class Agent:
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # On Python 3.10, asyncio has a TimeoutError of its own.
         with contextlib.suppress(OSError, asyncio.exceptions.TimeoutError), contextlib.closing(writer):
-            await asyncio.wait_for(greet(reader, writer, self._settings["key"], as_agent=True), 10)
+            await asyncio.wait_for((secured := Secured(reader, writer, self._context)).shake_hands(), 10)
             while self._carrying and not self._carrying.done():  # The task has given that connection up.
                 self._carrying.cancel()
                 await asyncio.wait([self._carrying])
             self._carrying = asyncio.current_task()
             with contextlib.suppress(asyncio.CancelledError):
-                await self._link.carry(reader, writer, self._settings["orphan_timeout"])
+                await self._link.carry(secured, secured, self._settings["orphan_timeout"])
 
 
 class _ToTheTask(logging.Handler):

@@ -8,53 +8,29 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import inspect
 import itertools
 import json
-import os
 import struct
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from airflow_llm_provider import errors
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.runtimes.local.state import HOST
 from airflow_llm_provider.threads import first_of
 
 # A frame's kind, its stream or call, and the length of what follows.
 _HEAD = struct.Struct("!BQI")
-_CONFIRM, _OPEN, _DATA, _CLOSE, _CALL, _REPLY = range(6)
+_CONFIRM, _OPEN, _DATA, _CLOSE, _CALL, _REPLY, _TAKEN = range(7)
 _CONFIRM_EVERY, _MOST_UNCONFIRMED = 1 << 20, 32 << 20
-
-
-class Reader(Protocol):
-    async def read(self, n: int, /) -> bytes: ...
-    async def readexactly(self, n: int, /) -> bytes: ...
-
-
-class Writer(Protocol):
-    def write(self, data: bytes, /) -> None: ...
+# A stream stops reading while this much of it lies at the other end, and hears of each quarter that is passed on.
+_WINDOW = 1 << 20
 
 
 class LinkClosed(errors.EngineError):
     """The other end is gone for good."""
-
-
-async def greet(reader: Reader, writer: Writer, key: str, *, as_agent: bool) -> None:
-    """Prove to each other that both ends hold the key, without sending it."""
-
-    def proof(agent: bool, challenge: bytes) -> bytes:
-        return hmac.digest(key.encode(), bytes([agent]) + challenge, "sha256")
-
-    try:
-        writer.write(ours := os.urandom(16))
-        theirs = await reader.readexactly(16)
-        writer.write(proof(as_agent, theirs + ours))
-        if not hmac.compare_digest(await reader.readexactly(32), proof(not as_agent, ours + theirs)):
-            raise ConnectionError("something else answers at that address")
-    except asyncio.IncompleteReadError:
-        raise ConnectionError("the connection was closed at once") from None
 
 
 class Link:
@@ -72,7 +48,7 @@ class Link:
         self._unsent = self._confirmed = self._received = self._reported = 0
         self._numbers = itertools.count(1)
         self._streams: dict[int, _Stream] = {}
-        self._paused: set[asyncio.Transport] = set()
+        self._paused: set[_Stream] = set()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -175,12 +151,13 @@ class Link:
             self._writer, self._unsent = writer, len(self._kept)
             self._flush()
         while self._paused and not self.congested:
-            if not (transport := self._paused.pop()).is_closing():
-                transport.resume_reading()
+            self._paused.pop().regulate()
 
     def _handle(self, kind: int, number: int, body: bytes) -> None:
         if kind == _DATA and number in self._streams:
             self._streams[number].write(body)
+        elif kind == _TAKEN and number in self._streams:
+            self._streams[number].taken(int(body))
         elif kind == _CLOSE and number in self._streams:
             self._streams[number].close()
         elif kind == _OPEN and self._as_agent:
@@ -221,6 +198,9 @@ class _Stream(asyncio.Protocol):
         self._link, self._number = link, number
         self._transport: asyncio.Transport | None = None
         self._early = bytearray()
+        #: The bytes that we have sent and the other end hasn't passed on, and those that we owe it word of.
+        self._outstanding = self._owed = 0
+        self._blocked = False
         link._streams[number] = self
 
     async def connect(self, port: int) -> None:
@@ -234,6 +214,35 @@ class _Stream(asyncio.Protocol):
             self._early += data
         elif not self._transport.is_closing():
             self._transport.write(data)
+            self._owed += len(data)
+            self._report()
+
+    def taken(self, count: int) -> None:
+        self._outstanding -= count
+        self.regulate()
+
+    def regulate(self) -> None:
+        """Read only while both the link and the reader at its other end keep up."""
+        if not self._transport or self._transport.is_closing():
+            return
+        if self._link.congested:
+            self._link._paused.add(self)
+        if self._link.congested or self._outstanding > _WINDOW:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    def pause_writing(self) -> None:
+        self._blocked = True
+
+    def resume_writing(self) -> None:
+        self._blocked = False
+        self._report()
+
+    def _report(self) -> None:
+        if self._owed >= _WINDOW // 4 and not self._blocked:
+            self._link._send(_TAKEN, self._number, str(self._owed).encode())
+            self._owed = 0
 
     def close(self) -> None:
         del self._link._streams[self._number]
@@ -249,9 +258,8 @@ class _Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._link._send(_DATA, self._number, data)
-        if self._link.congested and self._transport:
-            self._transport.pause_reading()
-            self._link._paused.add(self._transport)
+        self._outstanding += len(data)
+        self.regulate()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._link._streams.pop(self._number, None):

@@ -20,6 +20,8 @@ class FarModel:
         self._stored = StoredModel(deployment.model, deployment.store_login) if is_stored(deployment.model) else None
         #: The worker's copy of a stored model's tokenizer.
         self.tokenizer: str | None = None
+        #: The bytes of a stored model.
+        self.size: int | None = None
 
     async def check(self, held: contextlib.AsyncExitStack) -> None:
         """Do all that can fail before an accelerator is paid for."""
@@ -27,6 +29,7 @@ class FarModel:
         if self._stored:
             self._weights = await off_loop(self._stored.version, self.deployment.weights)
             self._sizes = await off_loop(self._stored.sizes, self._weights)
+            self.size = sum(self._sizes.values())
             await self.sign(next(iter(self._sizes)))
             if not engine.tokenizer and any(map(engine.needs_tokenizer, engine.modes)):
                 from airflow_llm_provider.models.tokenizer import FILES  # It is slow to import, and seldom needed.

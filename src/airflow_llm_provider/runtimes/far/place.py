@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import secrets
 import time
@@ -10,9 +11,11 @@ from typing import Any, NoReturn
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.engine_log import EngineLog
-from airflow_llm_provider.runtimes.far.link import Link, greet
+from airflow_llm_provider.runtimes.far.certificates import new_certificate
+from airflow_llm_provider.runtimes.far.link import Link
 from airflow_llm_provider.runtimes.far.program import agent_program
 from airflow_llm_provider.runtimes.far.site import Ended, Forbidden, Route, Running, Site, Unreachable, Waiting
+from airflow_llm_provider.runtimes.far.tls import Secured, pinned
 from airflow_llm_provider.threads import first_of
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,7 @@ class Place:
         self.prepared = False
         #: When an engine in it first answered.
         self.answered_at: float | None = None
-        self._key, self._orphan_timeout = secrets.token_hex(32), orphan_timeout
+        self._orphan_timeout = orphan_timeout
         self._left = asyncio.Event()
         self._trouble = "no route was tried"
         self._reached = False
@@ -59,7 +62,9 @@ class Place:
 
     async def submit(self) -> None:
         site, port = self.site, self.site.port or secrets.choice(_PORTS)
-        own = {"key": self._key, "port": port, "folder": f"{site.folder}/{self.name}"}
+        (task_key, task_certificate), (agent_key, agent_certificate) = new_certificate(), new_certificate()
+        self._context = pinned(task_key, agent_certificate, as_agent=False)
+        own = {"own": agent_key, "theirs": task_certificate, "port": port, "folder": f"{site.folder}/{self.name}"}
         own |= {"detach": site.is_host, "everywhere": not site.is_host, "orphan_timeout": self._orphan_timeout}
         program = agent_program(own, finds_gpus=site.is_host)
         self.title = await site.submit(self.name, program, port)
@@ -78,11 +83,13 @@ class Place:
             # A place may be granted at any moment, and its agent must hear from us in time.
             await asyncio.sleep(min(0.3 + (time.monotonic() - started) / 10, 10, self._orphan_timeout / 4))
 
-    async def hold(self, running: Running, linked: Callable[[str], None]) -> Ended:
+    async def hold(self, running: Running, linked: Callable[[str], None], waiting: Callable[[Waiting], None]) -> Ended:
         """Keep the link up until the place ends. ``linked`` is told the route of the first connection."""
         self.link.heard_at, self.where = time.monotonic(), running.where
-        ended = await first_of(self._dial(running.routes, linked), self._watch(), self._why_it_left(), self._silence())
-        if not self._reached and not ended.preempted:
+        signs = self._watch(), self._why_it_left(), self._silence(waiting)
+        ended = await first_of(self._dial(running.routes, linked), *signs)
+        gave_up = time.monotonic() - self.link.heard_at > self._orphan_timeout / 2
+        if not self._reached and (gave_up or not ended.preempted):
             raise EngineError(
                 f"The worker never reached {self.title}, which {ended.reason}. It tried: {self._trouble}."
             )
@@ -105,14 +112,14 @@ class Place:
 
     async def _carry(self, way: str, route: Route, linked: Callable[[str], None]) -> None:
         async with route() as (reader, writer):
-            await asyncio.wait_for(greet(reader, writer, self._key, as_agent=False), 10)
+            await asyncio.wait_for((secured := Secured(reader, writer, self._context)).shake_hands(), 10)
             if not self._reached:
                 self._reached = True
                 linked(way)
             elif (cut := time.monotonic() - self.link.heard_at) > 5:
                 log.warning("The link to %s is back after %.0f s, and nothing was lost.", self.title, cut)
             with contextlib.suppress(OSError):
-                await self.link.carry(reader, writer, silence=min(10, self._orphan_timeout / 3))
+                await self.link.carry(secured, secured, silence=min(10, self._orphan_timeout / 3))
 
     async def _watch(self) -> Ended:
         """Ask the site only while the agent doesn't answer, which spares a busy cluster."""
@@ -125,15 +132,22 @@ class Place:
     async def _why_it_left(self) -> Ended:
         await self._left.wait()
         self.ended = Ended(self.site.signalled, preempted=True)
+        # Where no engine has answered, the cause decides whether another place is worth paying for.
         with contextlib.suppress(EngineError, TimeoutError):
-            if isinstance(status := await asyncio.wait_for(self.site.status(self.name), 1), Ended):
-                return Ended(status.reason, preempted=True)
+            async with asyncio.timeout(1 if self.answered_at else 10):
+                while not isinstance(status := await self.site.status(self.name), Ended) and not self.answered_at:
+                    await asyncio.sleep(0.5)
+            if isinstance(status, Ended):
+                return dataclasses.replace(status, preempted=True)
         return self.ended
 
-    async def _silence(self) -> Ended:
-        while (left := self.link.heard_at + self._orphan_timeout - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-        return Ended(f"was out of reach for orphan_timeout, {self._orphan_timeout:g} s", preempted=self._reached)
+    async def _silence(self, waiting: Callable[[Waiting], None]) -> Ended:
+        """An agent that we can't reach ends its place. So while that lasts, the agent has yet to start."""
+        while (left := self.link.heard_at + self._orphan_timeout - time.monotonic()) > 0 or not self._reached:
+            if left <= 0:
+                waiting(Waiting(f"{self.title} doesn't answer yet. It tried: {self._trouble}", holding=True))
+            await asyncio.sleep(left if left > 0 else 1)
+        return Ended(f"was out of reach for orphan_timeout, {self._orphan_timeout:g} s", preempted=True)
 
     async def _log(self, level: int, message: str) -> None:
         log.log(level, "%s%s: %s", self.where[0].upper(), self.where[1:], message)

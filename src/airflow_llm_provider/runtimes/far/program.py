@@ -20,6 +20,7 @@ MODULES = (
     "models/signed",
     "runtimes/far/agent",
     "runtimes/far/link",
+    "runtimes/far/tls",
     "runtimes/local/containers",
     "runtimes/local/daemon",
     "runtimes/local/devices",
@@ -59,7 +60,7 @@ TRY_AGAIN, TOO_OLD = os.EX_TEMPFAIL, os.EX_CONFIG
 
 
 def agent_program(settings: Mapping[str, Any], *, finds_gpus: bool = False) -> str:
-    """Return the program. It holds the settings, and so their secrets: keep it off any command line."""
+    """Return the program. It holds the agent's key, so keep it off any command line."""
     return _LOADER.format(too_old=TOO_OLD, settings=json.dumps(settings), files=_packed(finds_gpus))
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
 
 from airflow_llm_provider.errors import EngineError
-from airflow_llm_provider.runtimes.base import Deployment
+from airflow_llm_provider.runtimes.base import Deployment, refuse_exposed
 from airflow_llm_provider.runtimes.far.fleet import Fleet
 from airflow_llm_provider.runtimes.far.link import LinkClosed
 from airflow_llm_provider.runtimes.far.model import FarModel
@@ -24,10 +24,12 @@ async def far_replicas(
 ) -> AsyncIterator[Sequence[Replica]]:
     """Deal the replicas out to the fleet's hosts. A cluster gives each its own place, with ``granted`` accelerators."""
     kind, wanted = deployment.engine.kind, deployment.engine.replicas
+    refuse_exposed(deployment.engine, fleet.installation.in_docker or fleet.installation.trusted_network)
     if granted:
         await off_loop(deployment.prepare, granted)
     async with contextlib.AsyncExitStack() as held:
         await (model := FarModel(deployment)).check(held)
+        await off_loop(fleet.sites[0].expect_model, deployment, model.size)
         await held.enter_async_context(fleet)
         if granted:
             names = replica_names(kind, int(wanted))

@@ -6,8 +6,8 @@ import subprocess
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from airflow_llm_provider.runtimes.far.link import Reader, Writer
 from airflow_llm_provider.runtimes.far.site import Unreachable, directly
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.runtimes.local.guarded import without_airflow
 from airflow_llm_provider.threads import off_loop
 

@@ -8,8 +8,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from airflow_llm_provider.errors import EngineError
-from airflow_llm_provider.runtimes.far.link import Reader, Writer
+from airflow_llm_provider.errors import EngineError, InvalidJob
+from airflow_llm_provider.runtimes.base import Deployment
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 
 #: A way to an agent's port. It raises ``OSError`` or ``Unreachable`` where it doesn't lead there.
 Route = Callable[[], AbstractAsyncContextManager[tuple[Reader, Writer]]]
@@ -17,6 +18,10 @@ Route = Callable[[], AbstractAsyncContextManager[tuple[Reader, Writer]]]
 
 class Unreachable(EngineError):
     """The site doesn't answer just now."""
+
+
+class NoPython(InvalidJob):
+    """The machine can't run the agent."""
 
 
 class Full(Unreachable):
@@ -48,6 +53,8 @@ class Ended:
     reason: str
     #: Whether that was none of the engine's doing, so that another place will do.
     preempted: bool
+    #: What to change, if the same would happen to each place whose engine hasn't answered by then.
+    advice: str = ""
 
 
 class Site(ABC):
@@ -67,6 +74,9 @@ class Site(ABC):
 
     async def check(self) -> None:  # noqa: B027
         """Refuse what can never work, such as a missing permission."""
+
+    def expect_model(self, deployment: Deployment, size: int | None) -> None:  # noqa: B027
+        """Hear how large a model from object storage is, before any place is asked for. This may block."""
 
     @abstractmethod
     async def submit(self, name: str, program: str, port: int) -> str:

@@ -14,8 +14,10 @@ from airflow_llm_provider.runtimes.far.site import Ended, Full, Running, Unreach
 
 log = logging.getLogger(__name__)
 
-# A model that is lost this often in a row, each time this soon, would be paid for without end.
-_MOST_LOSSES, _SOON = 10, 600
+# A model would be loaded and paid for without end if this many places in a row could be lost, each before its engine
+# had worked for that many seconds, or this many before it had answered at all.
+_MOST_LOSSES, _SOON, _MOST_UNANSWERED = 10, 600, 3
+_ADVICE = "Finished rows are kept. Run it where it is preempted less often."
 # A misspelt address shouldn't take all of pending_timeout.
 _UNREACHABLE_SECONDS = 10
 
@@ -46,7 +48,9 @@ class Tenancy:
         self._linked: asyncio.Future[Place] | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._living: asyncio.Task[None] | None = None
-        self._losses = 0
+        self._losses = self._unanswered = 0
+        #: How the last place was lost, and why there is to be no other.
+        self._loss = self._refusal = ""
         self._known = self._working = False
         self._said, self._said_at, self._waiting_since = "", 0.0, 0.0
 
@@ -56,7 +60,9 @@ class Tenancy:
 
     async def place(self) -> Place:
         """Return the place, once its agent answers."""
-        if self._living is None or self._living.done() or (self._place and self._place.ended):
+        if self._living and self._place and self._place.ended:
+            await asyncio.wait([self._living])
+        if self._living is None or self._living.done():
             self._place, self._linked = None, asyncio.Future()
             self._living = asyncio.create_task(self._live(self._linked))
             self._keep(self._living)
@@ -92,12 +98,11 @@ class Tenancy:
         self._waiting_since = self._alone_since = self._said_at = time.monotonic()
         try:
             while not linked.done():
-                if self._losses >= _MOST_LOSSES:
-                    self._losses = 0
-                    raise EngineError(
-                        f"{self.name} lost its place {_MOST_LOSSES} times in a row, each within {_SOON // 60} minutes. "
-                        "The log above says how. Finished rows are kept. Run it where it is preempted less often."
-                    )
+                if self._refusal:
+                    raise EngineError(f"{self.name} is not started again, since {self._loss}. {self._refusal}")
+                if self._loss:
+                    log.warning("%s starts again elsewhere, since %s.", self.name, self._loss)
+                    self._loss = ""
                 await self._try(self._new_place(), linked)
         except Exception as error:
             if linked.done():
@@ -114,13 +119,10 @@ class Tenancy:
             self._known = True
             log.info("Asked for %s, for %s.", place.title, self.name)
             status = await place.wait(self.waiting)
-            since = time.monotonic()
             ended = await self._work(place, status, linked) if isinstance(status, Running) else status
-            self._losses = self._losses + 1 if time.monotonic() - since < _SOON else 0
-            if not linked.done():
-                if not ended.preempted:
-                    raise EngineError(f"{self.name} never started: {place.title} {ended.reason}.")
-                log.warning("%s starts again elsewhere, since %s %s.", self.name, place.title, ended.reason)
+            if not (ended.preempted or linked.done()):
+                raise EngineError(f"{self.name} never started: {place.title} {ended.reason}.")
+            self._count(place, ended, ran=isinstance(status, Running))
         except Unreachable as error:
             self._known |= isinstance(error, Full)
             self.waiting(Waiting(str(error)), None if self._known else _UNREACHABLE_SECONDS)
@@ -132,15 +134,25 @@ class Tenancy:
             place.link.close()
             self._keep(asyncio.create_task(self._remove(place, submitting)))
 
+    def _count(self, place: Place, ended: Ended, ran: bool) -> None:
+        self._loss = f"{place.title} {ended.reason}"
+        self._losses = 0 if place.answered_at and time.monotonic() - place.answered_at > _SOON else self._losses + 1
+        self._unanswered = 0 if place.answered_at else self._unanswered + ran
+        if ended.advice and not place.answered_at:
+            self._refusal = f"Its engine had not answered yet, and another would fare the same. {ended.advice}"
+        elif self._unanswered >= _MOST_UNANSWERED:
+            self._refusal = f"That makes {_MOST_UNANSWERED} in a row whose engine never answered. {_ADVICE}"
+        elif self._losses >= _MOST_LOSSES:
+            self._refusal = f"That makes {_MOST_LOSSES} in a row, each within {_SOON // 60} minutes of work. {_ADVICE}"
+
     def _work(self, place: Place, running: Running, linked: asyncio.Future[Place]) -> Awaitable[Ended]:
         def reached(way: str) -> None:
             log.info("%s runs %s, and is reached %s.", self.name, running.where, way)
-            self._place = place
+            self._place, self._working = place, True
             linked.set_result(place)
 
-        self._working = True
         self._hold(True)
-        return place.hold(running, reached)
+        return place.hold(running, reached, self.waiting)
 
     async def _remove(self, place: Place, submitting: asyncio.Task[None]) -> None:
         """Remove a place, but not before the request for it has ended. What fails here is left to the remover."""

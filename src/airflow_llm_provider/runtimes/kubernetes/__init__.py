@@ -1,12 +1,12 @@
 """The ``Kubernetes`` runtime, which runs each replica as a Job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command, refuse_exposed
 from airflow_llm_provider.runtimes.far import FarRuntime
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
@@ -21,7 +21,7 @@ class Kubernetes(FarRuntime):
     :param namespace: By default the Connection's, or else that of the kubeconfig's context or the worker's own pod.
     :param image: By default the engine's official image. It needs ``python3``, 3.10 or later.
     :param command: Replaces the program's name. The engine's own arguments follow it.
-    :param env: Further environment variables. They travel in the Job's Secret.
+    :param env: Further environment variables. They are not in the pod's spec.
     :param accelerator: What the pod asks for, ``tensor_parallel`` times.
     :param cpu: The cores that the pod asks for.
     :param memory: The memory that the pod asks for and is limited to, such as ``64Gi``.
@@ -47,17 +47,23 @@ class Kubernetes(FarRuntime):
     pod_template: Any = field(default=None, repr=False)
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.far.fleet import Fleet
         from airflow_llm_provider.runtimes.far.replica import far_replicas
         from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for
         from airflow_llm_provider.runtimes.kubernetes.site import Cluster
 
         pod = pod_for(self, deployment.engine)
         login = deployment.logins[self.kubernetes_conn_id] if self.kubernetes_conn_id else None
-        cluster = Cluster(login, self.namespace, pod)
+        cluster = Cluster(login, self.namespace, pod, self.env)
         installation = Installation(image=image_of(pod), command=self.command, env=self.env)
-        fleet = Fleet([cluster], installation, self.orphan_timeout, self.pending_timeout)
-        return far_replicas(deployment, fleet, self.accelerator)
+        return far_replicas(deployment, self.fleet([cluster], installation), self.accelerator)
+
+    def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
+        from airflow_llm_provider.runtimes.kubernetes.manifest import pod_for, without_accelerators
+        from airflow_llm_provider.runtimes.kubernetes.site import Cluster
+
+        login = deployment.logins[self.kubernetes_conn_id] if self.kubernetes_conn_id else None
+        cluster = Cluster(login, self.namespace, without_accelerators(pod_for(self, deployment.engine)), self.env)
+        return self.fleet([cluster], Installation(env=self.env)).hash_files(paths)
 
     def check(self, engine: Servable) -> None:
         from airflow_llm_provider.runtimes.kubernetes.manifest import pod_for
@@ -74,7 +80,7 @@ class Kubernetes(FarRuntime):
     def describe(self, deployment: Deployment) -> str:
         from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for, show
 
-        engine = deployment.engine
+        refuse_exposed(engine := deployment.engine, self.trusted_network)
         pod = pod_for(self, engine)
         command = describe_command(engine, self.command, f"in {engine.replicas} Job(s) like this", image_of(pod))
         return f"{command}\n{show(pod, self.namespace)}"

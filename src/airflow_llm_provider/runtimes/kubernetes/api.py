@@ -8,9 +8,9 @@ from typing import Any
 
 import aiohttp
 
-from airflow_llm_provider.errors import EngineError
-from airflow_llm_provider.runtimes.far.link import Reader, Writer
+from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.far.site import Unreachable
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.runtimes.kubernetes.credentials import Credentials, sign_in
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Login
@@ -32,13 +32,17 @@ class Api:
         self._login = login
         self._credentials: Credentials | None = None
         self._session: aiohttp.ClientSession | None = None
+        self._accepted = False
         self._signing_in = asyncio.Lock()
 
     async def credentials(self, stale: Credentials | None = None) -> Credentials:
         """Sign in, the first time and whenever the credentials have been found stale."""
         async with self._signing_in:
             if self._credentials is None or self._credentials is stale:
-                self._credentials = await off_loop(sign_in, self._login)
+                try:
+                    self._credentials = await off_loop(sign_in, self._login)
+                except InvalidJob as error:  # One that has worked may be unreadable while it is rewritten.
+                    raise (Unreachable(str(error)) if self._credentials else error) from None
             return self._credentials
 
     async def call(self, method: str, path: str, body: object = None, **query: str) -> Any:
@@ -50,6 +54,7 @@ class Api:
                 value = json.loads(text) if reply.content_type == "application/json" else text
                 if not reply.ok:
                     raise Refused(reply.status, str(value.get("message") if isinstance(value, dict) else text[:300]))
+                self._accepted = True
                 return value
 
         return await self._signed(send)
@@ -92,7 +97,8 @@ class Api:
             credentials = await self.credentials(stale=credentials)
             return await send(self._session, credentials.server, credentials.options)
         except Refused as refusal:
-            if refusal.status < 500 and refusal.status != 429:
+            # Credentials that have worked may be refused while the cluster's authenticator is down.
+            if refusal.status < 500 and refusal.status != 429 and not (refusal.status == 401 and self._accepted):
                 raise
             trouble = str(refusal)
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -12,6 +12,8 @@ from typing import Any
 import yaml
 
 from airflow_llm_provider.errors import InvalidJob, needs_extra
+from airflow_llm_provider.runtimes.far.site import Unreachable
+from airflow_llm_provider.runtimes.kubernetes.proxy import proxy_for
 from airflow_llm_provider.types import Login
 
 with needs_extra("kubernetes", "The Kubernetes runtime"):
@@ -42,7 +44,7 @@ def sign_in(login: Login | None) -> Credentials:
     # The client writes keys to files, which it would remove only at an orderly exit, and shares among threads.
     with _LOADING, tempfile.TemporaryDirectory() as folder:
         try:
-            namespace = _load(extra, settings, folder)
+            namespace, proxy = _load(extra, settings, folder)
             tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
             if settings.cert_file:
                 tls.load_cert_chain(settings.cert_file, settings.key_file)
@@ -60,7 +62,7 @@ def sign_in(login: Login | None) -> Credentials:
     options = {
         "ssl": tls,
         "headers": {way["key"]: way["value"] for way in settings.auth_settings().values()},
-        "proxy": settings.proxy,
+        "proxy": proxy or proxy_for(settings.host),
         "server_hostname": getattr(settings, "tls_server_name", None),
     }
     return Credentials(settings.host, extra.get("namespace") or namespace or "default", options)
@@ -70,13 +72,13 @@ def _is_set(value: object) -> bool:
     return bool(value) and str(value).lower() != "false"
 
 
-def _load(extra: dict[str, Any], settings: Any, folder: str) -> str | None:
-    """Fill the settings in, and return the namespace that goes with them."""
+def _load(extra: dict[str, Any], settings: Any, folder: str) -> tuple[str | None, str | None]:
+    """Fill the settings in, and return the namespace and the kubeconfig's own proxy."""
     path, text, context = extra.get("kube_config_path"), extra.get("kube_config"), extra.get("cluster_context")
     if extra.get("in_cluster") or not (path or text):
         with contextlib.nullcontext() if extra.get("in_cluster") else contextlib.suppress(config.ConfigException):
             config.load_incluster_config(settings)
-            return _OWN_NAMESPACE.read_text().strip()
+            return _OWN_NAMESPACE.read_text().strip(), None
     if text:
         source = text if isinstance(text, dict) else yaml.safe_load(text)
         loader = config.kube_config.KubeConfigLoader(source, context, temp_file_path=folder)
@@ -87,5 +89,10 @@ def _load(extra: dict[str, Any], settings: Any, folder: str) -> str | None:
         loader = config.kube_config.KubeConfigLoader(merged, context, config_base_path=None, temp_file_path=folder)
     loader.load_and_set(settings)
     settings.refresh_api_key_hook = None
-    namespace: str | None = loader.current_context["context"].get("namespace")
-    return namespace
+    # The client only logs a plugin's failure, and goes on without credentials.
+    if "exec" in (loader._user or ()) and not (settings.auth_settings() or settings.cert_file):
+        raise Unreachable(
+            f"The kubeconfig's exec plugin, {loader._user['exec']['command']}, gave no credentials. "
+            "Check that it works on this worker."
+        )
+    return loader.current_context["context"].get("namespace"), loader._cluster.safe_get("proxy-url")

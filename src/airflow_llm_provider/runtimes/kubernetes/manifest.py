@@ -2,7 +2,9 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -109,6 +111,40 @@ def _ask_for(resources: Manifest, runtime: Any, engine: Servable) -> None:
         requests["cpu"] = runtime.cpu
     if runtime.memory:
         requests["memory"] = limits["memory"] = runtime.memory
+
+
+def without_accelerators(pod: Manifest) -> Manifest:
+    """Make the engine's pod a small one that sees the same files."""
+    spec = pod["spec"]
+    (container,) = spec["containers"]
+    container["resources"] = {"requests": {"cpu": "500m", "memory": "512Mi"}, "limits": {"cpu": "4", "memory": "1Gi"}}
+    spec.pop("resourceClaims", None)
+    if not any("hostPath" in volume for volume in spec["volumes"]):  # Otherwise only such a node has the files.
+        labels = spec.get("nodeSelector", {})
+        spec["nodeSelector"] = {key: labels[key] for key in labels if not re.search("[gt]pu|accelerator", key)}
+    # Clusters add these by themselves only to a pod that asks for accelerators.
+    spec.setdefault("tolerations", []).extend({"key": name, "operator": "Exists"} for name in _RESOURCES.values())
+    return pod
+
+
+def ask_for_disk(pod: Manifest, folder: str, size: int) -> None:
+    """Request room for a model that is fetched into this folder, unless that is on a volume of another kind."""
+    (container,), volumes = pod["spec"]["containers"], {one["name"]: one for one in pod["spec"]["volumes"]}
+    above = [mount for mount in container["volumeMounts"] if PurePosixPath(folder).is_relative_to(mount["mountPath"])]
+    volume = volumes.get(max(above, key=lambda mount: mount["mountPath"])["name"], {}) if above else {"emptyDir": {}}
+    on_the_node = "emptyDir" in volume and not volume["emptyDir"].get("medium")
+    if on_the_node and "ephemeral-storage" not in container["resources"]["limits"]:
+        container["resources"]["requests"].setdefault("ephemeral-storage", str(size + size // 10))
+
+
+def restrict(pod: Manifest) -> None:
+    """Add what the Pod Security Standard "restricted" demands, where the template says nothing else."""
+    spec = pod["spec"]
+    whole = {"runAsNonRoot": True, "runAsUser": 65_532, "seccompProfile": {"type": "RuntimeDefault"}}
+    spec["securityContext"] = whole | spec.get("securityContext", {})
+    for container in (*spec["containers"], *spec.get("initContainers", [])):
+        each = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        container["securityContext"] = each | container.get("securityContext", {})
 
 
 def image_of(pod: Manifest) -> str:

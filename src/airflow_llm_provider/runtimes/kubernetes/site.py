@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import functools
+import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes.far.link import Reader, Writer
+from airflow_llm_provider.models.weights import is_hub_name
+from airflow_llm_provider.runtimes.base import Deployment
 from airflow_llm_provider.runtimes.far.site import Ended, Forbidden, Full, Running, Site, Waiting, directly
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.runtimes.kubernetes import manifest
 from airflow_llm_provider.runtimes.kubernetes.api import Api, Refused
 from airflow_llm_provider.runtimes.kubernetes.manifest import Manifest
-from airflow_llm_provider.runtimes.kubernetes.status import container_of, ending, pending, without_pod
+from airflow_llm_provider.runtimes.kubernetes.status import container_of, ending, pending, refuse_sidecars, without_pod
 from airflow_llm_provider.types import Login
 
 #: What is asked before anything is made, as a verb, an API group and a resource.
@@ -32,10 +35,12 @@ class Cluster(Site):
     noun = "Job"
     folder = manifest.FOLDER
 
-    def __init__(self, login: Login | None, namespace: str | None, pod: Manifest) -> None:
-        self._login, self._namespace, self._pod = login, namespace, pod
+    def __init__(self, login: Login | None, namespace: str | None, pod: Manifest, env: Mapping[str, str]) -> None:
+        self._login, self._namespace, self._pod, self._env = login, namespace, pod, env
         self.port = None if pod["spec"].get("hostNetwork") else manifest.PORT
         self._ports: dict[str, int] = {}
+        #: The Jobs that were made before the namespace was known to be "restricted", once it is.
+        self._unrestricted: set[str] | None = None
 
     @functools.cached_property
     def _api(self) -> Api:
@@ -48,6 +53,15 @@ class Cluster(Site):
         if lacking := [f"{verb} {kind}" for (verb, _, kind), may in zip(_NEEDED, allowed, strict=True) if not may]:
             raise InvalidJob(f"In the namespace {self._namespace}, this task may not {', '.join(lacking)}. {_ROLE}")
 
+    def expect_model(self, deployment: Deployment, size: int | None) -> None:
+        env = {one["name"]: one.get("value") for one in self._pod["spec"]["containers"][0]["env"]} | dict(self._env)
+        folder = env["AIRFLOW_LLM_CACHE_DIR"]
+        if not size and is_hub_name(deployment.model):
+            size = deployment.files.settings("model.safetensors.index.json").get("metadata", {}).get("total_size")
+            folder = env.get("HF_HUB_CACHE") or env.get("HF_HOME") or "/root/.cache/huggingface/hub"
+        if size and folder:
+            manifest.ask_for_disk(self._pod, folder, int(size))
+
     async def submit(self, name: str, program: str, port: int) -> str:
         self._ports[name] = port
         job = manifest.job(name, self._pod, port)
@@ -56,7 +70,7 @@ class Cluster(Site):
             await self._api.call("POST", await self._path("secrets"), manifest.secret(made, program))
         except Refused as refusal:
             await self.remove(name)
-            if "exceeded quota" in str(refusal) or refusal.status == 409:
+            if re.search("exceeded quota|status unknown for quota", str(refusal)) or refusal.status == 409:
                 raise Full(f"The namespace {self._namespace} has no room: {refusal}") from None
             raise InvalidJob(f"The cluster refuses the engine's Job in {self._namespace}: {refusal}") from None
         return f"the Job {self._namespace}/{name}"
@@ -69,8 +83,8 @@ class Cluster(Site):
                 if refusal.status != 404:
                     raise
                 return Ended("was deleted", preempted=True)
-            return without_pod(job, await self._events(name))
-        pod = pods[0]
+            return self._adapt(name, events := await self._events(name)) or without_pod(job, events)
+        refuse_sidecars(pod := pods[0])
         if ended := ending(pod):
             return ended if ended.preempted else Ended(ended.reason + await self._last_words(pod), preempted=False)
         if not (container_of(pod).get("started") and (address := pod["status"].get("podIP"))):
@@ -95,6 +109,15 @@ class Cluster(Site):
 
     async def close(self) -> None:
         await self._api.close()
+
+    def _adapt(self, name: str, events: list[Manifest]) -> Ended | None:
+        """Makers' images run as root, so a pod gives that up only where its namespace demands it."""
+        if not any('violates PodSecurity "restricted' in event.get("message", "") for event in events):
+            return None
+        if self._unrestricted is None:
+            self._unrestricted = set(self._ports)
+            manifest.restrict(self._pod)
+        return Ended('needs the settings of a "restricted" namespace', True) if name in self._unrestricted else None
 
     async def _path(self, kind: str, *rest: str) -> str:
         self._namespace = self._namespace or (await self._api.credentials()).namespace

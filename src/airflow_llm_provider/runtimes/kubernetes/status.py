@@ -14,6 +14,14 @@ from airflow_llm_provider.runtimes.kubernetes.manifest import CONTAINER, Manifes
 _NO_SUCH_IMAGE = re.compile(
     r"not found|manifest unknown|unauthorized|denied|forbidden|authoriz|no match|no such host", re.I
 )
+_MAY_PASS = re.compile(
+    r"timeout|timed out|deadline|connection re|\bEOF\b|temporar|misbehaving|\b(429|50[0-4]) [A-Z]|toomanyrequests"
+    r"|status unknown for quota|failed to reserve container name|serviceaccount \"default\" not found",
+    re.I,
+)
+_DISK = re.compile(r"ephemeral|DiskPressure|EmptyDir volume|inodes", re.I)
+# The kubelet pauses for twice as long after each, so these take about five minutes.
+_MOST_PULLS = 6
 _QUOTA = re.compile(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)")
 _NO_PYTHON = re.compile(r"python3.*(executable file not found|no such file)")
 
@@ -30,9 +38,18 @@ def without_pod(job: Manifest, events: Sequence[Manifest]) -> Waiting | Ended:
         asked, limits = (dict(pair.split("=") for pair in part.split(",")) for part in quota.groups())
         if any(parse_quantity(asked[name]) > parse_quantity(limits[name]) for name in asked.keys() & limits.keys()):
             raise InvalidJob(f"The pod alone is above the namespace's quota. Ask for less, or raise it. {refusal}")
-    elif re.search("is forbidden|is invalid|denied the request", refusal):
+    elif re.search("is forbidden|is invalid|denied the request", refusal) and not _MAY_PASS.search(refusal):
         raise InvalidJob(f"The cluster refuses the engine's pod. Change the runtime's options to suit. {refusal}")
     return Waiting(refusal)
+
+
+def refuse_sidecars(pod: Manifest) -> None:
+    if added := [one["name"] for one in pod["spec"]["containers"] if one["name"] != CONTAINER]:
+        raise InvalidJob(
+            f"The cluster has added the container {added[0]!r} to the engine's pod, which would keep its accelerators "
+            "if the task were lost. In pod_template's metadata, have the mesh inject a native sidecar or none, as "
+            "with Istio's label sidecar.istio.io/inject: 'false' or Linkerd's annotation linkerd.io/inject: disabled."
+        )
 
 
 def ending(pod: Manifest) -> Ended | None:
@@ -40,7 +57,11 @@ def ending(pod: Manifest) -> Ended | None:
     status, end = pod["status"], container_of(pod).get("state", {}).get("terminated")
     if end and end.get("reason") == "OOMKilled" and not pod["metadata"].get("deletionTimestamp"):
         return Ended("was killed for lack of memory (OOMKilled). Raise the runtime's memory", preempted=False)
-    if disruption := _condition(pod, "DisruptionTarget"):
+    disruption = _condition(pod, "DisruptionTarget")
+    if _DISK.search(said := status.get("message") or disruption.get("message", "")):
+        advice = "Give the model room: mount a volume for it in pod_template, or use nodes with larger disks."
+        return Ended(f"was evicted for lack of disk ({said.strip()})", preempted=bool(disruption), advice=advice)
+    if disruption:
         return Ended(f"was evicted ({disruption.get('message') or disruption.get('reason')})", preempted=True)
     if pod["metadata"].get("deletionTimestamp"):
         return Ended("was deleted", preempted=True)
@@ -75,14 +96,15 @@ def pending(pod: Manifest, events: Sequence[Manifest]) -> Waiting:
             said = f"The image {container['image']} can't be pulled: {message.rstrip('.')}."
             if reason == "InvalidImageName":
                 raise InvalidJob(f"{said} Check its name.")
-            # The pod holds its devices meanwhile. The kubelet makes its third try after about half a minute.
+            # The pod holds its devices meanwhile.
             tries = sum(event.get("count", 1) for event in events if "Failed to pull" in event.get("message", ""))
-            if reason == "ErrImageNeverPull" or _NO_SUCH_IMAGE.search(message) or tries >= 3:
+            final = _NO_SUCH_IMAGE.search(message) and not _MAY_PASS.search(message.replace(container["image"], ""))
+            if reason == "ErrImageNeverPull" or final or tries >= _MOST_PULLS:
                 raise EngineError(
                     f"{said} Check its name and tag. A private one needs imagePullSecrets in pod_template."
                 )
             return Waiting(said, holding=True)
-        if reason.startswith("CreateContainer") and "timed out" not in message and "deadline" not in message:
+        if reason.startswith("CreateContainer") and not _MAY_PASS.search(message):
             raise EngineError(f"The container {container['name']} can't be made: {message}. Check pod_template.")
     slow = [event for event in events if re.match("Pulling|Failed(?!Scheduling)", event.get("reason", ""))]
     return Waiting(f"its pod is starting on the node {node}. {_latest(slow)}".strip(), holding=True)

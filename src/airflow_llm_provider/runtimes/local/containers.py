@@ -53,7 +53,13 @@ class Containers:
             raise InvalidJob(f"Docker's shm_size is {self._installation.shm_size!r}. Write it like '8g'.")
         return float(size[1]) * (1 << 10 * ["", "k", "m", "g"].index(size[2]))
 
-    def check(self, program: Sequence[str], hint: str) -> None:
+    def check(self, program: Sequence[str], hint: str, exposed: bool) -> None:
+        if exposed and not (self._installation.trusted_network or self._daemon.has_private_network()):
+            raise InvalidJob(
+                "The engine listens on every interface without a key, and would join the network of the worker's "
+                "container, which other machines can reach. Put the worker on a Docker bridge network. If a firewall "
+                "keeps other machines away, give the runtime trusted_network=True."
+            )
         self._mounts = Mounts(self._installation.volumes, self._daemon.own_container)
 
     def prepare(self, image: str | None, paths: Sequence[str], accelerator: str) -> None:

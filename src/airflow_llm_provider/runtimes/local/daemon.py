@@ -47,6 +47,13 @@ class Daemon:
             if own := re.search(rb"/([0-9a-f]{64})/hostname /etc/hostname ", Path("/proc/self/mountinfo").read_bytes()):
                 self.own_container = self._inspect("container", own[1].decode())
 
+    def has_private_network(self) -> bool:
+        """Say whether an engine's container would be on this machine's bridges alone."""
+        if not self.own_container:
+            return True
+        networks = self.own_container["NetworkSettings"]["Networks"]
+        return {self._inspect("network", name)["Driver"] for name in networks} in ({"bridge"}, {"null"})
+
     def get_image(self, image: str, login: Mapping[str, str | None] | None) -> Any:
         """Describe the image, and pull it first if the daemon lacks it."""
         if found := self._inspect("image", image):

@@ -3,6 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+#: What to do about an engine that other machines could reach.
+CLOSE_IT = (
+    "Run it with runtime=Docker() or SSH(runtime=Docker()), where it has a network of its own. If a firewall or a "
+    "NetworkPolicy keeps other machines away from its ports, give the runtime trusted_network=True."
+)
 #: For a program, the entry point of its makers' image, which prepares the environment and then runs that program.
 ENTRY_POINTS = {"text-generation-launcher": "/tgi-entrypoint.sh"}
 

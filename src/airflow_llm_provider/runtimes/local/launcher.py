@@ -50,7 +50,7 @@ class Launcher:
     async def hash_files(self, paths: list[str]) -> dict[str, dict[str, str] | None]:
         return {path: await off_loop(self._starter.hash_files, path) for path in paths}
 
-    async def survey(self, demand: dict[str, Any], program: list[str], hint: str) -> dict[str, Any]:
+    async def survey(self, demand: dict[str, Any], program: list[str], hint: str, exposed: bool) -> dict[str, Any]:
         """Refuse a machine that can't run the engine, and say what it has and how many replicas fit on it."""
         self._demand = wanted = Demand(**demand)
         self._hardware = hardware = await off_loop(find_hardware, wanted.accelerators, self._installation.env)
@@ -61,7 +61,7 @@ class Launcher:
                 f"{wanted.kind} would have {free / 2**20:.0f}. Raise shm_size, of the Docker runtime or the worker's "
                 "own container. In Kubernetes, mount an emptyDir with medium: Memory there."
             )
-        await off_loop(self._starter.check, program, hint)
+        await off_loop(self._starter.check, program, hint, exposed)
         self._accelerator = wanted.granted or hardware.accelerator
         return {"accelerator": self._accelerator, "fit": len(hardware.groups(hardware.devices, width)) or 1}
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,10 +15,12 @@ from airflow_llm_provider.runtimes.local.devices import Lease
 from airflow_llm_provider.runtimes.local.guarded import Command, without_airflow
 from airflow_llm_provider.runtimes.local.guardian import family, marked
 from airflow_llm_provider.runtimes.local.hardware import xla_cache
-from airflow_llm_provider.runtimes.local.installation import ENTRY_POINTS, Installation
+from airflow_llm_provider.runtimes.local.installation import CLOSE_IT, ENTRY_POINTS, Installation
 from airflow_llm_provider.runtimes.local.state import HOST, accepts
 
 _LISTENING = "0A"
+# 127.0.0.0/8 by itself or within IPv6, and ::1. Linux writes the bytes of each word in reverse.
+_LOOPBACK = re.compile("(0{16}FFFF0000)?.{6}7F|0{24}01000000")
 
 
 class Processes:
@@ -38,7 +41,7 @@ class Processes:
     def shared_memory(self) -> float:
         return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
 
-    def check(self, program: Sequence[str], hint: str = "") -> list[str]:
+    def check(self, program: Sequence[str], hint: str = "", exposed: bool = False) -> list[str]:
         """Return the words that run the engine's program, or refuse a machine that lacks it."""
         command = self._installation.command
         if self._venv and not (self._venv / "bin").is_dir():
@@ -78,7 +81,10 @@ class Processes:
         """Say whether this engine, and no other server, has the port open."""
         if not os.path.exists("/proc/net/tcp"):
             return accepts(port)
-        return bool(_addresses(port, guardian, Path(scratch)))
+        addresses = _addresses(port, guardian, Path(scratch))
+        if not (self._installation.trusted_network or all(map(_LOOPBACK.fullmatch, addresses))):
+            raise InvalidJob(f"The engine was told to listen on {HOST}, and listens to other machines too. {CLOSE_IT}")
+        return bool(addresses)
 
 
 def _addresses(port: int, guardian: int, scratch: Path) -> list[str]:

@@ -2,17 +2,19 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Servable, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Servable, describe_command, refuse_exposed
 from airflow_llm_provider.runtimes.far import FarRuntime
 from airflow_llm_provider.runtimes.local.installation import Installation
+from airflow_llm_provider.runtimes.process import Process
 from airflow_llm_provider.runtimes.replica import Replica
+from airflow_llm_provider.runtimes.ssh import SSH
 from airflow_llm_provider.types import Accelerator
 
 # With these, the task could lose track of its jobs.
@@ -47,7 +49,6 @@ class Slurm(FarRuntime):
     pending_timeout: float = 86_400
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.far.fleet import Fleet
         from airflow_llm_provider.runtimes.far.replica import far_replicas
         from airflow_llm_provider.runtimes.far.shell import Shell
         from airflow_llm_provider.runtimes.slurm.site import Cluster
@@ -60,9 +61,20 @@ class Slurm(FarRuntime):
         installation = Installation(venv=str(self.venv) if self.venv else None, command=self.command, env=self.env)
         cluster = Cluster(shell, self._flags(deployment.engine), installation.venv)
         accelerator: Accelerator = "cpu" if "--gres=none" in self.options else "gpu"
-        return far_replicas(
-            deployment, Fleet([cluster], installation, self.orphan_timeout, self.pending_timeout), accelerator
-        )
+        return far_replicas(deployment, self.fleet([cluster], installation), accelerator)
+
+    def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
+        """The login node is taken to share the nodes' files. Without ``ssh_conn_id``, that is the worker."""
+        from airflow_llm_provider.models.hashing import hash_files
+        from airflow_llm_provider.runtimes.far.site import NoPython
+
+        if not self.ssh_conn_id:
+            return {path: hash_files(path) for path in paths}
+        login_node = SSH(ssh_conn_id=self.ssh_conn_id, runtime=Process(venv=self.venv, env=self.env))
+        try:
+            return login_node.hash_files(deployment, paths)
+        except NoPython:
+            return dict.fromkeys(paths)
 
     def check(self, engine: Servable) -> None:
         super().check(engine)
@@ -74,7 +86,7 @@ class Slurm(FarRuntime):
                 raise InvalidJob(f"Slurm's options hold {flag}, which the provider must decide itself. Leave it out.")
 
     def describe(self, deployment: Deployment) -> str:
-        engine = deployment.engine
+        refuse_exposed(engine := deployment.engine, self.trusted_network)
         host = deployment.logins[self.ssh_conn_id].host if self.ssh_conn_id else "this worker"
         command = describe_command(engine, self.command, f"in {engine.replicas} job(s), submitted on {host} like this")
         return f"{command}\n{shlex.join(['sbatch', *self._flags(engine)])}"

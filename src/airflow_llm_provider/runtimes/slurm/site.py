@@ -13,15 +13,15 @@ from airflow_llm_provider.runtimes.far.shell import Outcome, Shell, python_scrip
 from airflow_llm_provider.runtimes.far.site import Ended, Full, Running, Site, Unreachable, Waiting
 
 _NO_ANSWER = re.compile(r"Unable to contact|timed out|temporarily|Zero Bytes|in standby mode|Connection refused", re.I)
-_NEVER = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)|DependencyNeverSatisfied"
-    r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin|(Account|QOS)NotAllowed"
+_NEVER = re.compile(r"Invalid(Account|QOS)|DependencyNeverSatisfied")
+# Of several partitions, Slurm names the reason of only one, and another may yet take the job.
+_NEVER_IN_PARTITION = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin|(Account|QOS)NotAllowed"
 )
 _REASONS = {"Resources": "no node has enough free", "Priority": "other jobs are ahead of it"}
 _TAKEN_AWAY = {
     "CANCELLED": "was cancelled",
     "PREEMPTED": "was preempted",
-    "TIMEOUT": "reached its time limit",
     "NODE_FAIL": "lost its node",
     "BOOT_FAIL": "lost its node",
     "SUSPENDED": "was suspended",
@@ -61,6 +61,10 @@ class Cluster(Site):
         if not (job := await self._show("job", number)):
             return Ended("is no longer known to Slurm", preempted=True)
         state, reason = job["JobState"], job.get("Reason", "None")
+        if state == "TIMEOUT" or (state, reason) == ("COMPLETING", "TimeLimit"):
+            return Ended("reached its time limit", preempted=True, advice="Raise the runtime's time.")
+        if (state, reason) == ("RUNNING", "Prolog"):
+            return Waiting("its node runs the cluster's Prolog", holding=True)
         if state == "RUNNING":
             node = job["BatchHost"]
             address = (await self._show("node", node)).get("NodeAddr", node)
@@ -68,7 +72,7 @@ class Cluster(Site):
                 f"on the node {node}", {self._shell.way: functools.partial(self._shell.route, address, port)}
             )
         if state == "PENDING":
-            if _NEVER.match(reason):
+            if _NEVER.match(reason) or (_NEVER_IN_PARTITION.match(reason) and "," not in job["Partition"]):
                 raise InvalidJob(
                     f"Slurm will never start the job {number} in the partition {job['Partition']}, for the reason "
                     f"{reason}. Compare the runtime's time, account and options with that partition's limits."

@@ -1,14 +1,15 @@
 """The ``SSH`` runtime, which runs the engine on other hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command, refuse_exposed
 from airflow_llm_provider.runtimes.docker import Docker
 from airflow_llm_provider.runtimes.far import FarRuntime
+from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.process import Process
 from airflow_llm_provider.runtimes.replica import Replica
 
@@ -32,15 +33,12 @@ class SSH(FarRuntime):
         return [self.ssh_conn_id] if isinstance(self.ssh_conn_id, str) else self.ssh_conn_id
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
-        from airflow_llm_provider.runtimes.far.fleet import Fleet
         from airflow_llm_provider.runtimes.far.replica import far_replicas
-        from airflow_llm_provider.runtimes.ssh.shell import SshShell
-        from airflow_llm_provider.runtimes.ssh.site import Box
 
-        assert isinstance(self.runtime, Process | Docker)
-        installation = self.runtime.installation(deployment)
-        sites = [Box(SshShell(deployment.logins[conn_id]), installation.venv) for conn_id in self.hosts]
-        return far_replicas(deployment, Fleet(sites, installation, self.orphan_timeout, self.pending_timeout))
+        return far_replicas(deployment, self.fleet(*self._boxes(deployment)))
+
+    def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
+        return self.fleet(*self._boxes(deployment)).hash_files(paths)
 
     def check(self, engine: Servable) -> None:
         if type(self.runtime) not in (Process, Docker):
@@ -61,5 +59,14 @@ class SSH(FarRuntime):
     def describe(self, deployment: Deployment) -> str:
         hosts = ", ".join(str(deployment.logins[conn_id].host) for conn_id in self.hosts)
         if isinstance(self.runtime, Process):
+            refuse_exposed(deployment.engine, self.trusted_network or self.runtime.trusted_network)
             return describe_command(deployment.engine, self.runtime.command, f"as a process on {hosts}, through SSH")
         return f"{self.runtime.describe(deployment)}\n  It runs on {hosts}, through SSH."
+
+    def _boxes(self, deployment: Deployment) -> tuple[list[Any], Installation]:
+        from airflow_llm_provider.runtimes.ssh.shell import SshShell
+        from airflow_llm_provider.runtimes.ssh.site import Box
+
+        assert isinstance(self.runtime, Process | Docker)
+        installation = self.runtime.installation(deployment)
+        return [Box(SshShell(deployment.logins[conn_id]), installation.venv) for conn_id in self.hosts], installation

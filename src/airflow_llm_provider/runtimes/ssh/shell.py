@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow_llm_provider.errors import EngineError, InvalidJob, needs_extra
-from airflow_llm_provider.runtimes.far.link import Reader, Writer
 from airflow_llm_provider.runtimes.far.shell import SCRIPT_SECONDS, Outcome, Shell
 from airflow_llm_provider.runtimes.far.site import Forbidden, Unreachable
+from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.types import Login
 
 with needs_extra("ssh", "An ssh_conn_id"):

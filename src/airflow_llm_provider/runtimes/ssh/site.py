@@ -2,10 +2,10 @@
 
 import functools
 
-from airflow_llm_provider.errors import EngineError, InvalidJob
+from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.runtimes.far.program import TOO_OLD, TRY_AGAIN
 from airflow_llm_provider.runtimes.far.shell import Shell, python_script
-from airflow_llm_provider.runtimes.far.site import Ended, Running, Site
+from airflow_llm_provider.runtimes.far.site import Ended, NoPython, Running, Site
 from airflow_llm_provider.runtimes.local.state import HOST
 
 _LIVES = 'kill -0 "$(cat {folder}/pid)"'
@@ -32,7 +32,7 @@ class Box(Site):
         self._ports[name], host = port, self.shell.host
         started = await self.shell.run(python_script(program, self._venv))
         if started.status in (126, 127, TOO_OLD):
-            raise InvalidJob(
+            raise NoPython(
                 f"The provider needs Python 3.10 or later on {host}, in the runtime's venv or on PATH: {started.said}."
             )
         if started.status not in (0, TRY_AGAIN):
