@@ -42,12 +42,19 @@ def drive(way, rows, mean=200, replicas=1, **simulated):
 
 
 def busy():
-    """The three run at once, which saves time and can only lower their figures."""
+    """The three run at once, which saves time and can only lower their figures. Every route is in TLS."""
     with ThreadPoolExecutor() as pool:
         runs = {way: pool.submit(drive, way, 16 * 512, slots=512, token_seconds=0.01) for way in (POD, API, SSH)}
     for way, run in runs.items():
         taken, ideal = run.result()
         yield f"ideal time / time taken, 512 slots, {way}", ideal / taken
+
+
+def pod():
+    """How busy an engine in a pod is, behind TLS, with the machine to itself. The target is 0.97."""
+    for slots in (512, 2048):
+        taken, ideal = drive(POD, 16 * slots, slots=slots, token_seconds=0.01)
+        yield f"ideal time / time taken, {slots} slots, {POD}", ideal / taken
 
 
 def pods():
@@ -62,7 +69,7 @@ def ceiling():
         yield f"rows a second, {way}", round(8000 * arguments.scale) / drive(way, 8000, slots=512)[0]
 
 
-BENCHMARKS = {work.__name__: work for work in (busy, pods, ceiling)}
+BENCHMARKS = {work.__name__: work for work in (busy, pod, pods, ceiling)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}; by default all")
 parser.add_argument("--scale", type=float, default=1, help="the share of the rows to use, for a quick trial")

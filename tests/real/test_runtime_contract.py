@@ -145,7 +145,7 @@ def test_an_engine_that_listens_to_other_machines_is_stopped_before_it_is_asked(
         installed["command"] = ["sh", "-c", 'exec "$@" --host 0.0.0.0', "sh", *installed["command"]]
         error = task.refusal(engine, {"far": site.login} if site.login else {})
         assert "listens to other machines too. Run it with runtime=Docker()" in error
-        assert not (task.fake.requests or task.engines)
+        assert (task.fake.requests, task.engines) == ([], [])
 
     side_by_side(case, ALL)
 

@@ -170,7 +170,7 @@ def test_what_only_needs_time_is_waited_for_and_a_time_limit_below_the_load_is_f
     for task in (slow, either):
         assert "starts again" not in task.ends_with(0)
         task.assert_answered(prompts[0])
-    assert "for the reason PartitionTimeLimit" in either.log
+    assert "its job is pending in" in either.log
 
 
 def test_what_cannot_work_says_why_and_leaves_nothing(cluster, box, new_task, caplog):

@@ -19,7 +19,7 @@ def pulling(message, tries=1):
     return status.pending(pod, [{"message": "Failed to pull image", "count": tries}])
 
 
-@pytest.mark.parametrize("trouble", ["dial tcp: i/o timeout", "503 Service Unavailable", "429 Too Many Requests", "EOF"])
+@pytest.mark.parametrize("trouble", ["i/o timeout", "503 Service Unavailable", "429 Too Many Requests", "EOF"])
 def test_a_registry_that_is_in_trouble_is_waited_for_but_not_for_ever(trouble):
     assert isinstance(pulling(TOKEN + trouble, tries=3), Waiting)
     with pytest.raises(EngineError, match="can't be pulled"):
@@ -31,7 +31,7 @@ def test_a_registry_that_refuses_is_final():
         pulling(TOKEN + "401 Unauthorized")
 
 
-@pytest.mark.parametrize("reason", ["status unknown for quota: gpus", 'llm/default: serviceaccount "default" not found'])
+@pytest.mark.parametrize("reason", ["status unknown for quota: gpus", 'serviceaccount "default" not found'])
 def test_a_namespace_that_is_not_ready_yet_is_waited_for(reason):
     event = {"reason": "FailedCreate", "message": f'Error creating: pods "a" is forbidden: {reason}'}
     assert isinstance(status.without_pod({"spec": {}}, [event]), Waiting)
