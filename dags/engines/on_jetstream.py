@@ -4,7 +4,7 @@ from airflow.sdk import DAG
 
 from airflow_llm_provider.engines import JetStream
 from airflow_llm_provider.operators import BatchInferenceOperator
-from airflow_llm_provider.runtimes import Process
+from airflow_llm_provider.runtimes import Docker
 
 with DAG("summarise_with_jetstream", schedule="@daily", tags=["engines"]):
     BatchInferenceOperator(
@@ -17,7 +17,7 @@ with DAG("summarise_with_jetstream", schedule="@daily", tags=["engines"]):
             tensor_parallel="auto",
             max_prefill_length=2048,
             args=["scan_layers=false", "weight_dtype=bfloat16"],
-            runtime=Process(venv="/opt/maxtext"),
+            runtime=Docker(image="registry.example.com/maxtext:1"),
         ),
         source="gs://lake/reviews/{{ ds }}/",
         destination="gs://lake/summaries/{{ ds }}/",

@@ -127,3 +127,9 @@ def test_llamacpp_is_not_started_on_a_newer_commit_than_the_results_have(monkeyp
         command(LlamaCpp(model="org/model"))
     monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: SimpleNamespace(sha="weights"))
     assert "--hf-repo org/model" in command(LlamaCpp(model="org/model"))
+
+
+def test_llamacpp_in_a_cuda_image_must_use_its_gpus():
+    engine, image = LlamaCpp(model="/m.gguf"), LlamaCpp.images["gpu"]
+    assert " --device CUDA0,CUDA1 " in command(engine, image=image, tensor_parallel=2, devices=(0, 1))
+    assert "--device" not in command(engine, image=LlamaCpp.images["cpu"], accelerator="cpu")

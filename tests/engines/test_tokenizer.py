@@ -68,9 +68,9 @@ def test_a_missing_template_is_refused_before_the_start_only_where_it_is_needed(
     model = save_tokenizer(tmp_path, chat_template=None)
     bench.write(1)
     with pytest.raises(EngineError, match="exited with status 1"):
-        bench.run(engine=MII(model=model, runtime=Process(command=["false"])), mode="completion")
+        bench.run(engine=MII(model=model, runtime=Process(command=["false"], trusted_network=True)), mode="completion")
     with pytest.raises(EngineRefused, match=r"has no chat template.*mode='completion'"):
-        bench.run(engine=MII(model=model, runtime=Process(command=["false"])))
+        bench.run(engine=MII(model=model, runtime=Process(command=["false"], trusted_network=True)))
 
 
 @pytest.mark.parametrize(

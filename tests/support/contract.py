@@ -84,7 +84,7 @@ class OwnServer:
 
 
 def _fake(script):
-    return Process(command=[sys.executable, str(SUPPORT / script)])
+    return Process(command=[sys.executable, str(SUPPORT / script)], trusted_network=True)
 
 
 def _tgi(folder, stack):
@@ -93,7 +93,8 @@ def _tgi(folder, stack):
 
 
 def _mii(folder, stack):
-    runtime = Process(venv=VENVS / "mii", env={"DS_ACCELERATOR": "cpu", "PYTHONPATH": str(STANDINS / "mii")})
+    env = {"DS_ACCELERATOR": "cpu", "PYTHONPATH": str(STANDINS / "mii")}
+    runtime = Process(venv=VENVS / "mii", env=env, trusted_network=True)
     engine = MII(model=CHAT_MODEL, max_length=256, max_ragged_sequence_count=4, startup_timeout=500, runtime=runtime)
     return Case(engine, counts_as_we_do, "chat")
 
@@ -101,7 +102,7 @@ def _mii(folder, stack):
 def _jetstream(folder, stack):
     env = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true"}
     command = ["python", "-O", str(STANDINS / "jetstream_server.py")]
-    runtime = Process(venv=VENVS / "jetstream", command=command, env=env)
+    runtime = Process(venv=VENVS / "jetstream", command=command, env=env, trusted_network=True)
     engine = JetStream(model=save_tokenizer(folder), server="own", max_prefill_length=32, runtime=runtime)
     return Case(engine, doubles_the_sum)
 
@@ -114,7 +115,7 @@ def triton(folder):
         max_cached_tasks=4,
         max_seq_len=256,
         args=["--allow-gpu-metrics", "false"],
-        runtime=Process(venv=VENVS / "triton"),
+        runtime=Process(venv=VENVS / "triton", trusted_network=True),
     )
 
 

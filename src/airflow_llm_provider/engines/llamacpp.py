@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flags
+from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flag_value, flags
 from airflow_llm_provider.errors import InvalidJob, SuspectedRefusal, WouldMixResults
 from airflow_llm_provider.models.weights import identify
 from airflow_llm_provider.protocols.metrics import GaugeNames
@@ -60,6 +60,9 @@ class LlamaCpp(Engine):
             weights = {"--model": os.path.join(placement.model, self.file) if self.file else placement.model}
         # An input to embed must fit into one step.
         step = self.context_length if self.embeddings else None
+        # Where it can't load the driver, it would hold the GPUs and run on the CPU. Given their names, it exits instead.
+        on_cuda = placement.accelerator == "gpu" and "cuda" in (placement.image or "")
+        named = on_cuda and flag_value(self.args, "--device", "-dev") is None
         options = {
             **weights,
             "--host": placement.host,
@@ -73,6 +76,7 @@ class LlamaCpp(Engine):
             "--batch-size": step,
             "--ubatch-size": step,
             "--metrics": True,
+            "--device": ",".join(f"CUDA{n}" for n in range(placement.tensor_parallel)) if named else None,
         }
         # The makers' images keep it off PATH.
         return Launch(

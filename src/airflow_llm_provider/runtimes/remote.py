@@ -10,18 +10,15 @@ import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 from urllib.parse import unquote
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes import addresses, entra
-from airflow_llm_provider.runtimes.base import Deployment, Runtime
+from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Endpoint, Login
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 # A misspelt address shouldn't take the half hour that a model may need to load.
 _UNREACHABLE_SECONDS = 20
@@ -70,7 +67,7 @@ class Remote(Runtime):
     def rate_limits(self) -> tuple[float | None, float | None]:
         return self.requests_per_minute, self.tokens_per_minute
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         if not (self.url or self.conn_id):
             raise InvalidJob("A Remote runtime needs a url or a conn_id.")
         for url in self._given_urls():
@@ -115,7 +112,7 @@ def _with_tokens(endpoint: Endpoint, login: Login, kind: str) -> Endpoint:
 class RemoteReplica(Replica):
     owned = False
 
-    def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
+    def __init__(self, engine: Servable, endpoint: Endpoint) -> None:
         super().__init__(endpoint.url, engine)
         self.endpoint = endpoint
         self._patient = "startup_timeout" in engine.chosen()

@@ -120,9 +120,6 @@ class VLLM(Engine):
             },
         )
 
-    def other_files(self) -> list[str]:
-        return [*super().other_files(), *self.adapters.values()]
-
     def check_launch(self, command: Sequence[str] | None) -> None:
         on_ray = flag_value(self.args, "--distributed-executor-backend", "--data-parallel-backend", "-dpb") == "ray"
         refuse_other_machines(self.args, {"-n": "1", "-r": "0", "--headless": None})
