@@ -60,7 +60,7 @@ class LlamaCpp(Engine):
             weights = {"--model": os.path.join(placement.model, self.file) if self.file else placement.model}
         # An input to embed must fit into one step.
         step = self.context_length if self.embeddings else None
-        # Where it can't load the driver, it would hold the GPUs and run on the CPU. Given their names, it exits instead.
+        # Without the driver it would hold the GPUs and run on the CPU. Given their names, it exits instead.
         on_cuda = placement.accelerator == "gpu" and "cuda" in (placement.image or "")
         named = on_cuda and flag_value(self.args, "--device", "-dev") is None
         options = {
