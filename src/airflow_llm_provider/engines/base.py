@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from airflow_llm_provider.component import Component
+from airflow_llm_provider.engines.price import Price
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.protocols.client import Client
 from airflow_llm_provider.protocols.openai import OpenAIClient
@@ -34,6 +35,8 @@ class Engine(Component):
     :param startup_timeout: Seconds to wait for the first answer.
     :param hf_conn_id: A Connection whose password is a Hugging Face token.
     :param model_conn_id: A Connection to the object store that holds the model.
+    :param price: What ``input``, ``output`` and ``cached_input`` cost for a million tokens, and an ``audio_minute`` or
+        an ``accelerator_hour``, in your currency. ``batch_discount`` is the share that a batch API takes off.
     :param args: Further flags, passed as they are.
     """
 
@@ -74,6 +77,7 @@ class Engine(Component):
     startup_timeout: float = 1800
     hf_conn_id: str | None = None
     model_conn_id: str | None = None
+    price: dict[str, float] | None = None
     args: list[str] = field(default_factory=list, metadata=CHANGES_ANSWERS)
 
     @property
@@ -105,10 +109,6 @@ class Engine(Component):
         """Return the name by which requests ask for the model."""
         return str(self.model)
 
-    def other_files(self) -> list[str]:
-        """Return the names or folders that it loads besides the model."""
-        return [self.tokenizer] if self.tokenizer else []
-
     def prepare(self, deployment: Deployment) -> Engine:
         """Before a start, refuse what the jobs or the model would fail at, and return the engine to start.
 
@@ -130,6 +130,7 @@ class Engine(Component):
         for option in ("tensor_parallel", "replicas", "startup_timeout"):
             if (number := getattr(self, option)) != "auto" and number <= 0:
                 raise InvalidJob(f"The engine's {option} is {number}, and must be above 0.")
+        Price.of(self.price)
         if self.tensor_parallel == self.replicas == "auto":
             raise InvalidJob('Only one of tensor_parallel and replicas can be "auto". Give the other a number.')
         for flag in (argument.split("=")[0].replace("_", "-") for argument in self.args):
@@ -165,7 +166,7 @@ class Engine(Component):
 
     def chosen(self) -> dict[str, Any]:
         """Return the options that differ from their defaults. A later release's new option changes nothing here."""
-        defaults = type(self)(model="")
+        defaults = type(self)(model="", price=self.price)  # A price is no option of the server.
         return {name: value for name, value in vars(self).items() if value != getattr(defaults, name)}
 
     def identity(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from airflow_llm_provider.errors import InvalidInput, StorageError
-from airflow_llm_provider.models.hashing import is_needed as is_needed
+from airflow_llm_provider.models.hashing import is_needed
 from airflow_llm_provider.storage import Entry, SignedUrl, Storage, normalise
 from airflow_llm_provider.types import Login
 
