@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, XComArg
 
-from airflow_llm_provider.component import Component
+from airflow_llm_provider.component import Component, hide_secrets
 from airflow_llm_provider.errors import ProviderError
 
 try:
@@ -29,6 +29,20 @@ log = logging.getLogger(__name__)
 class ProviderOperator(BaseOperator):
     """Renders only strings that hold Jinja, so that ``stop=["\\n"]`` survives, and never renders in place."""
 
+<<<<<<< ours
+=======
+    has_report = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, hide_secrets(value) if name == "engine" else value)
+
+    @classmethod
+    def partial(cls, **arguments: Any) -> Any:
+        """Airflow stores a mapped task's arguments without making an operator of them."""
+        hidden = {name: hide_secrets(value) if name == "engine" else value for name, value in arguments.items()}
+        return super().partial(**hidden)
+
+>>>>>>> theirs
     def render_template(
         self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
     ) -> Any:

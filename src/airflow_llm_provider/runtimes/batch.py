@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment
+from airflow_llm_provider.runtimes.base import Deployment, Servable
 from airflow_llm_provider.runtimes.remote import Remote
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 
 @dataclass(kw_only=True)
@@ -29,7 +26,7 @@ class BatchAPI(Remote):
     poll_seconds: float = 60
     queued_tokens: int | None = None
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         if engine.kind not in ("openai", "anthropic"):
             raise InvalidJob(f"{engine.name} has no batch API. Use OpenAICompatible or Anthropic, or another runtime.")
         if not (self.url or self.conn_id) or self._given_urls()[1:]:
