@@ -29,10 +29,6 @@ log = logging.getLogger(__name__)
 class ProviderOperator(BaseOperator):
     """Renders only strings that hold Jinja, so that ``stop=["\\n"]`` survives, and never renders in place."""
 
-<<<<<<< ours
-=======
-    has_report = False
-
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, hide_secrets(value) if name == "engine" else value)
 
@@ -42,7 +38,6 @@ class ProviderOperator(BaseOperator):
         hidden = {name: hide_secrets(value) if name == "engine" else value for name, value in arguments.items()}
         return super().partial(**hidden)
 
->>>>>>> theirs
     def render_template(
         self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
     ) -> Any:
