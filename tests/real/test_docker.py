@@ -73,7 +73,7 @@ def engines(client):
 def in_docker(bench, options=(), runtime=(), **behaviour):
     volumes = [*LENT, f"{bench.fake.folder}:{bench.fake.folder}"]
     given = {"image": IMAGE, "command": FAKE, "volumes": volumes, "env": bench.fake.env(**behaviour), **dict(runtime)}
-    return {"kind": "vllm", "model": MODEL, "runtime": {"kind": "docker", **given}, **dict(options)}
+    return {"kind": "vllm", "model": MODEL, "revision": "1", "runtime": {"kind": "docker", **given}, **dict(options)}
 
 
 def test_the_container_gets_what_the_engine_needs_and_no_more(bench, client, snapshot, monkeypatch):
@@ -207,7 +207,7 @@ def test_tgi_starts_through_its_images_own_entry_point(bench, client):
     script = {"tgi-entrypoint.sh": '#!/bin/sh\necho "the image prepares for $*"'}
     client.api.import_image_from_data(layer(script), "tgi", "1", changes=['ENTRYPOINT ["/tgi-entrypoint.sh"]'])
     bench.write(1)
-    with pytest.raises(EngineError, match=r"the image prepares for --model-id fake/model --hostname 0\.0\.0\.0"):
+    with pytest.raises(EngineError, match=r"the image prepares for --model-id fake/model.* --hostname 0\.0\.0\.0"):
         bench.run(engine=in_docker(bench, {"kind": "tgi"}, {"image": "tgi:1", "command": None}))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.hooks import EngineHook
 from tests.support.fake_engine import answer_to
 from tests.support.jobs import wait_for
@@ -70,6 +71,18 @@ def test_places_whose_engine_never_answers_are_not_replaced_for_ever(box, new_ta
             os.kill(int((agents(caplog)[-1] / "pid").read_text()), signal.SIGTERM)
     assert "That makes 3 in a row whose engine never answered" in refusal.result()
     assert (task.fake.starts, task.engines) == (3, [])
+
+
+def test_new_weights_at_the_same_path_on_the_host_are_noticed(box, new_task):
+    task = new_task()
+    task.write(2)
+    (weights := task.folder / "model.gguf").write_text("monday")
+    engine = task.engine(RUNTIME, {"model": str(weights), "revision": None})
+    task.run(as_logins({"box": box.login}), engine=engine)
+    weights.write_text("friday")
+    with pytest.raises(ProviderError, match="overwrite"):
+        task.run(as_logins({"box": box.login}), engine=engine)
+    assert task.fake.starts == 1
 
 
 def test_the_hook_serves_from_another_machine(box, new_task, monkeypatch):

@@ -37,8 +37,8 @@ class Task(Bench):
         if "runtime" in runtime:
             installed = {"runtime": installed | runtime["runtime"]}
             runtime = {name: value for name, value in runtime.items() if name != "runtime"}
-        # As a path, the model is not looked up on the Hub.
-        return {"kind": "vllm", "model": f"/{MODEL}", "runtime": installed | runtime, **dict(options)}
+        # A path would be hashed in a place of its own first.
+        return {"kind": "vllm", "model": MODEL, "revision": "1", "runtime": installed | runtime, **dict(options)}
 
     def refusal(self, engine, logins):
         """Run in this process, which spares the imports, and return the error."""

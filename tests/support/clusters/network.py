@@ -10,6 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -30,7 +31,7 @@ def shell(script, before=()):
 
 @contextlib.contextmanager
 def private_network():
-    with own_network():
+    with own_network(), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         shell(
             f"ip link add lan type bridge; ip addr add {NODE}/24 dev lan; ip link set lan address 02:00:00:00:00:01 up"
         )

@@ -1,14 +1,19 @@
-"""How a cluster's answers are read, for those that the cluster in `tests/real/` can't be made to give."""
+"""How a cluster's answers are read, for those that the clusters in `tests/real/` can't be made to give."""
+
+import asyncio
+import os
 
 import pytest
 
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes import Deployment, Kubernetes
+from airflow_llm_provider.runtimes.far.shell import Shell
 from airflow_llm_provider.runtimes.far.site import Waiting
 from airflow_llm_provider.runtimes.kubernetes import manifest, status
 from airflow_llm_provider.runtimes.kubernetes.proxy import proxy_for
 from airflow_llm_provider.runtimes.kubernetes.site import Cluster
+from airflow_llm_provider.runtimes.slurm import site as slurm
 
 TOKEN = "failed to authorize: failed to fetch anonymous token: "
 
@@ -85,3 +90,19 @@ def test_the_proxy_is_chosen_as_kubectl_chooses_it(monkeypatch, server, no_proxy
     monkeypatch.setenv("NO_PROXY", no_proxy)
     monkeypatch.delenv("no_proxy", raising=False)
     assert proxy_for(server) == ("http://proxy:3128" if proxied else None)
+
+
+def test_the_limit_of_one_slurm_partition_is_final_only_if_there_is_no_other(tmp_path, monkeypatch):
+    def pending_in(partition):
+        said = {"sbatch": "17", "scontrol": f"JobState=PENDING Reason=PartitionTimeLimit Partition={partition}"}
+        for program, line in said.items():
+            (tmp_path / program).write_text(f"#!/bin/sh\necho {line}\n")
+            (tmp_path / program).chmod(0o755)
+        cluster = slurm.Cluster(Shell(), [], None)
+        asyncio.run(cluster.submit("ours", "", 0))
+        return asyncio.run(cluster.status("ours"))
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert isinstance(pending_in("long,gpu"), Waiting)
+    with pytest.raises(InvalidJob, match="will never start"):
+        pending_in("gpu")
