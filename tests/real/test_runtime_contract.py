@@ -76,7 +76,7 @@ def guardians(task):
 
 
 def test_every_runtime_that_starts_an_engine_is_here():
-    assert RUNTIMES.keys() - {"docker", "remote"} == {*ALL}
+    assert RUNTIMES.keys() - {"docker", "remote", "batch"} == {*ALL}
 
 
 def test_a_job_moves_from_runtime_to_runtime_and_each_success_leaves_nothing(sites, new_task):

@@ -46,7 +46,7 @@ class Fleet:
         """Have an agent on each site hash these paths. This blocks."""
 
         async def on(site: Site) -> Any:
-            tenancy = self.tenancy("The check of the model's files", site)
+            tenancy = self.tenancy("hashing", site)
             while True:  # The tenancy raises once it has lost too many places.
                 with contextlib.suppress(LinkClosed):
                     return await (await tenancy.place()).call("hash_files", paths=[*paths])

@@ -22,7 +22,7 @@ from airflow_llm_provider.runtimes.local.state import HOST, accepts
 
 _HUB_FOLDERS = {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}
 # The docker program would take these for its own, so they reach the container by the command line.
-_STEERS_DOCKER = re.compile(r"HOME|PATH|DOCKER_\w+|LD_\w+|XDG_\w+")
+_STEERS_DOCKER = re.compile(r"HOME|PATH|DOCKER_(HOST|CONTEXT|CONFIG|TLS\w*|CERT_PATH|API_VERSION)|(LD|XDG)_\w+")
 
 
 class Containers:
