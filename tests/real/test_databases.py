@@ -17,8 +17,8 @@ from airflow_llm_provider.errors import InvalidInput, InvalidJob, StorageError
 from airflow_llm_provider.hooks import StorageHook
 from airflow_llm_provider.sources import SQL
 from tests.publish import test_tables as shared
-from tests.support import databases
-from tests.support.airflow import REPOSITORY
+from tests.support import databases, fake_engine
+from tests.support.airflow import REPOSITORY, Airflow, Run
 from tests.support.stores import free_ports
 from tests.support.tables import KINDS, Postgres, connected
 
@@ -220,3 +220,42 @@ def test_two_publishes_of_the_same_new_rows_insert_them_once(any_target):
         process.join()
         assert process.exitcode == 0
     assert pairs(any_target) == [(number, "a") for number in range(5000)]
+
+
+def test_the_example_labels_two_nights_on_a_real_scheduler(target, bench):
+    def ticket(label):
+        """The fake engine says what it is told to."""
+        return f"""'SAY {{"label": "{label}"}}'"""
+
+    target.execute(
+        "create table tickets as select n as id, n || ' ' || "
+        f"{ticket('billing')} as body, timestamptz '2026-03-01' as updated_at from generate_series(1, 100) n"
+    )
+    (program := bench.folder / "vllm").write_text(f'#!/bin/sh\nexec {sys.executable} {fake_engine.__file__} "$@"\n')
+    program.chmod(0o755)
+    airflow = Airflow(
+        bench.folder / "airflow", {"AIRFLOW_CONN_SHOP": json.dumps(target.connection), **bench.fake.env()}
+    )
+    airflow.env |= {"PATH": f"{bench.folder}:{airflow.env['PATH']}", "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False"}
+    # The cache needs a commit, and no Hub can be asked for one.
+    example = (REPOSITORY / "dags/label_tickets.py").read_text()
+    airflow.write_dag("example", example.replace('-Instruct"', f'-Instruct", revision="{"a" * 40}"'))
+    airflow.preload()
+
+    def labelled(day):
+        body = {"dag_run_id": day, "logical_date": f"{day}T00:00:00Z", "conf": {"lake": str(bench.folder)}}
+        airflow.api("POST", "/dags/label_tickets/dagRuns", body)
+        run = Run(airflow, "label_tickets", day)
+        assert run.settled("publish") == ["success"], run.log("label") + run.log("publish")
+        assert "hunter2" not in run.log("label") + run.log("publish")
+        return run.xcom("publish")
+
+    with airflow.scheduler():
+        assert labelled("2026-03-01")["inserted"] == 100
+        target.execute(f"update tickets set body = {ticket('other')}, updated_at = '2026-03-02' where id = 7")
+        bench.fake.forget()
+        summary = labelled("2026-03-02")
+        (asset,) = airflow.api("GET", "/assets")["assets"]
+    assert (len(bench.fake.prompts), summary["updated"], summary["unchanged"]) == (1, 1, 99)
+    assert target.execute("select id, label from ticket_labels where label <> 'billing'") == [(7, "other")]
+    assert asset["uri"] == "postgres://127.0.0.1:{port}/{schema}/public/ticket_labels".format(**target.connection)

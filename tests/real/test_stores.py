@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from azure.storage.blob import BlobServiceClient, generate_container_sas
 from airflow_llm_provider.errors import StorageError
 from airflow_llm_provider.models.signed import SignedModel
 from airflow_llm_provider.models.stored import StoredModel
-from airflow_llm_provider.sources import Iceberg
+from airflow_llm_provider.sources import Delta, Iceberg
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
 from tests.storage import test_stores as shared
@@ -54,6 +55,24 @@ def store(remote):
 
 
 @pytest.mark.parametrize("name", ["azure", "s3"])
+@pytest.mark.parametrize("kind", ["delta", "iceberg"])
+@pytest.mark.parametrize("name", ["azure", "s3"])
+def test_results_are_published_to_a_lake_with_its_connection(starting, tmp_path, monkeypatch, name, kind):
+    from airflow_llm_provider.hooks import StorageHook
+    from tests.support.tables import run_publish, write_results
+
+    remote = starting[name].result()
+    catalog = {"host": f"sqlite:///{tmp_path}/catalog.db", "extra": {"warehouse": f"{remote.url}/published"}}
+    monkeypatch.setenv("AIRFLOW_CONN_CATALOG", json.dumps({"conn_type": "iceberg", **catalog}))
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", remote.connection_json)
+    to = Delta(f"{remote.url}/published/a b") if kind == "delta" else Iceberg("shop.labels", catalog_conn_id="catalog")
+    for night, rows in enumerate([{"id": [1, 2], "label": ["a", "b"]}, {"id": [2, 3], "label": ["B", "c"]}]):
+        results = write_results(tmp_path / str(night), rows)
+        run_publish({"results": results, "to": to, "to_conn_id": "lake", "key": "id", "columns": ["label"]})
+    found = pyarrow.Table.from_batches(StorageHook("lake").read_batches(to)).sort_by("id")
+    assert found["label"].to_pylist() == ["a", "B", "c"]
+
+
 def test_a_listing_goes_past_its_first_page(starting, name):
     remote = starting[name].result()
     storage = Storage(remote.login)

@@ -54,14 +54,17 @@ def test_a_bad_url_is_refused_without_its_secret(url):
     assert "SECRET" not in str(caught.value)
 
 
-def test_links_are_followed_but_not_in_circles(tmp_path, caplog):
+def test_links_are_followed_but_not_in_circles(tmp_path):
     storage = Storage()
     storage.write(f"{tmp_path}/elsewhere/x", b"x")
     (tmp_path / "in").mkdir()
-    for name, target in {"folder": "../elsewhere", "file": "../elsewhere/x", "loop": ".", "broken": "gone"}.items():
+    for name, target in {"folder": "../elsewhere", "file": "../elsewhere/x", "loop": "."}.items():
         (tmp_path / "in" / name).symlink_to(target)
     assert [entry.url for entry in storage.list(f"{tmp_path}/in")] == [f"{tmp_path}/in/file", f"{tmp_path}/in/folder/x"]
-    assert "broken" in caplog.text
+    (tmp_path / "in/broken").symlink_to("gone")
+    assert len(list(storage.scan(f"{tmp_path}/in", enter=lambda name: name != "broken"))) == 2
+    with pytest.raises(InvalidJob, match="broken is a link to something that doesn't exist"):
+        storage.list(f"{tmp_path}/in")
 
 
 def test_a_file_that_vanishes_during_a_listing_is_skipped(tmp_path):

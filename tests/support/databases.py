@@ -38,11 +38,22 @@ def postgres(port, programs=BIN, *, durable=False):
     user = ["unshare", "--map-user=65534", "--map-group=65534"] if os.geteuid() == 0 else []
     where = ["-h127.0.0.1", f"-p{port}"]
     with tempfile.TemporaryDirectory() as data:
-        subprocess.run(
-            [*user, programs / "initdb", "-D", data, "-Uairflow", "-Atrust", "-EUTF8", "--no-sync"], check=True
-        )
+        initdb = [*user, programs / "initdb", "-D", data, "-Uairflow", "-Atrust", "-EUTF8", "--no-sync"]
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL)
         with running(
-            [*user, programs / "postgres", "-D", data, f"-cfsync={durable}", "-k", data, *where], port, signal.SIGQUIT
+            [
+                *user,
+                programs / "postgres",
+                "-D",
+                data,
+                f"-cfsync={durable}",
+                "-clog_checkpoints=off",
+                "-k",
+                data,
+                *where,
+            ],
+            port,
+            signal.SIGQUIT,
         ):
             wait_for(lambda: subprocess.call([programs / "pg_isready", *where, "-Uairflow", "-dpostgres"]) == 0)
             yield f"postgresql+psycopg://airflow@127.0.0.1:{port}/postgres"

@@ -48,8 +48,6 @@ def _spelt(array: pa.Array, spelling: str) -> pa.Array:
         return _enclosed("{", pc.binary_join(with_items(array, _items), ","), "}")
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         return pa.array([value if value is None else f"\\x{value.hex()}" for value in array.to_pylist()], pa.string())
-    if types.is_timestamp(kind) and kind.tz:
-        array = array.cast(pa.timestamp(kind.unit, "UTC"))
     return array if types.is_integer(kind) else fit(array, pa.string())
 
 

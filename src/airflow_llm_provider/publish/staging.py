@@ -1,7 +1,9 @@
 """Matches the results' columns to the table's, and brings the rows into the stage, where bad ones are found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +15,8 @@ from airflow_llm_provider.publish.spec import Publication
 from airflow_llm_provider.publish.table import Table
 from airflow_llm_provider.publish.values import Unfit
 from airflow_llm_provider.sources.columns import find_column
+
+T = TypeVar("T")
 
 
 class Staging:
@@ -73,7 +77,7 @@ class Staging:
         place = failures = 0
         self._table.ask(self.merge.stage())
         names = [*(f"c{index}" for index in range(len(self.paths))), "place", "failed"]
-        for columns, failed in self._results.batches(self.paths):
+        for columns, failed in _one_ahead(self._results.batches(self.paths)):
             check_stop()
             self._refuse_nulls(columns, failed, place)
             rows = pc.cumulative_sum(pa.repeat(1, len(failed)), start=-1)
@@ -130,6 +134,15 @@ class Staging:
                     "Change the column's type, or mend that row."
                 )
         return InvalidInput(f"The types of the columns of {self._table.name} refuse {row}. Nothing was written.")
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Read the next batch while the database is busy with this one."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item
 
 
 def _among(name: str, names: list[str]) -> str | None:

@@ -64,6 +64,8 @@ def as_text(array: pa.Array) -> pa.Array:
         values = array.to_pylist()
         values = [value if value is None else dict(value) for value in values] if types.is_map(kind) else values
         return pa.array([value if value is None else _to_json(value) for value in values], pa.string())
+    if types.is_timestamp(kind) and kind.tz:  # Arrow takes ten times as long to spell a time in a zone.
+        return pc.binary_join_element_wise(array.cast(pa.timestamp(kind.unit)).cast(pa.string()), "Z", "")
     texts = decoded(array).cast(pa.string())
     return pc.binary_join_element_wise(texts, kind.unit, " ") if types.is_duration(kind) else texts
 

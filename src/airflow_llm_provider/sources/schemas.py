@@ -1,6 +1,6 @@
 """Shards whose schemas differ in harmless ways are read in one common schema."""
 
-import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations
 from typing import Any
@@ -11,8 +11,6 @@ from pyarrow import types
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.columns import words
-
-log = logging.getLogger(__name__)
 
 #: The metadata of a schema whose types were inferred from JSON. Any of its columns can be read as text too.
 INFERRED = {b"inferred": b"true"}
@@ -76,11 +74,13 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     first_with: dict[str, dict[pa.DataType, str]] = {}
     declared: set[str] = set()
     as_text: set[str] = set()
+    together: set[tuple[str, ...]] = set()
     previous = None
     for name, schema in schemas:
         if previous is not None and schema.equals(previous, check_metadata=True):
             continue
         previous, inferred = schema, schema.metadata == INFERRED
+        together.update(alike for alike, count in Counter(map(words, schema.names)).items() if count > 1)
         for field in plain_schema(schema, name):
             met = first_with.setdefault(field.name, {})
             met.setdefault(field.type, name)
@@ -101,18 +101,18 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                     f"Column {field.name!r} is {one} in {met[one]} but {other} in {met[other]}. "
                     "Write both with one type, or run them as separate jobs."
                 ) from None
-    _warn_of_spellings({column: next(iter(met.values())) for column, met in first_with.items()})
+    _refuse_two_spellings({column: next(iter(met.values())) for column, met in first_with.items()}, together)
     return pa.schema(merged.items())
 
 
-def _warn_of_spellings(first_shards: Mapping[str, str]) -> None:
+def _refuse_two_spellings(first_shards: Mapping[str, str], together: set[tuple[str, ...]]) -> None:
+    """Each would be null in the other's files, though they are surely meant as one, unless a file has both."""
     spelt: dict[tuple[str, ...], str] = {}
     for column, shard in first_shards.items():
-        if first_shards[other := spelt.setdefault(words(column), column)] != shard:
-            log.warning(
-                "%s has the column %r, and %s has %r. They are read as two columns, each of which is null in a file "
-                "that lacks it. If they are one, spell them alike.",
-                *(first_shards[other], other, shard, column),
+        if (other := spelt.setdefault(words(column), column)) != column and words(column) not in together:
+            raise InvalidInput(
+                f"{first_shards[other]} has the column {other!r}, and {shard} has {column!r}. Spell them alike, run "
+                "the files as separate jobs, or leave the column out with keep_columns."
             )
 
 

@@ -1,7 +1,6 @@
 """This store is a local or mounted disk."""
 
 import errno
-import logging
 import os
 import re
 import shutil
@@ -12,14 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from airflow_llm_provider.storage.base import Entry, Store
 from airflow_llm_provider.storage.faults import Fault, Retrier
 from airflow_llm_provider.storage.reader import RangeReader, file_changed
 from airflow_llm_provider.storage.urls import Location
 from airflow_llm_provider.types import Login
-
-log = logging.getLogger(__name__)
 
 #: A file has such a name until it is complete, so a killed writer leaves one behind.
 TEMPORARY_NAME = re.compile(r"(^|/)\.[0-9a-f]{32}\.tmp$")
@@ -76,8 +73,8 @@ class Local(Store):
             for name in (folder + name for name in names if (folder + name).startswith(prefix)):
                 path = os.path.join(location.key, name)
                 if (status := _status(path)) is None:
-                    if os.path.islink(path):
-                        log.warning("Skipping %s: it is a link to a file that doesn't exist.", path)
+                    if os.path.islink(path) and enter(name):
+                        raise InvalidInput(f"{path} is a link to something that doesn't exist. Mend or remove it.")
                 elif stat.S_ISREG(status.st_mode):
                     yield _entry(path, status)
                 elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in above and enter(name):
