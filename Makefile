@@ -39,7 +39,7 @@ $(UV):
 
 .venv/.ready: pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --python $(PYTHON) .venv
-	$(UV) pip install -q -p .venv -e '.[s3,gcs,azure,sql,delta,iceberg,grpc,kubernetes,ssh,evals,harness,math]' --group dev
+	$(UV) pip install -q -p .venv -e '.[s3,gcs,azure,sql,documents,audio,delta,iceberg,grpc,kubernetes,ssh,evals,harness,math]' --group dev
 	touch $@
 
 # Each real engine or service is installed in a folder of its own, which its script is given.

@@ -54,7 +54,6 @@ def store(remote):
     return remote
 
 
-@pytest.mark.parametrize("name", ["azure", "s3"])
 @pytest.mark.parametrize("kind", ["delta", "iceberg"])
 @pytest.mark.parametrize("name", ["azure", "s3"])
 def test_results_are_published_to_a_lake_with_its_connection(starting, tmp_path, monkeypatch, name, kind):
@@ -73,6 +72,7 @@ def test_results_are_published_to_a_lake_with_its_connection(starting, tmp_path,
     assert found["label"].to_pylist() == ["a", "B", "c"]
 
 
+@pytest.mark.parametrize("name", ["azure", "s3"])
 def test_a_listing_goes_past_its_first_page(starting, name):
     remote = starting[name].result()
     storage = Storage(remote.login)

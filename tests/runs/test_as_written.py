@@ -120,7 +120,7 @@ def test_a_conversation_may_be_a_field_and_be_followed_by_a_line_break(bench):
 def test_a_column_that_two_files_spell_differently_is_refused(bench):
     write(bench, "a.csv", "Text\nHi\n")
     write(bench, "b.csv", "text\nHo\n")
-    with pytest.raises(InvalidInput, match=r"a\.csv has the column 'Text', and b\.csv has 'text'"):
+    with pytest.raises(InvalidJob, match=r"a\.csv has the column 'Text', and b\.csv has 'text'"):
         prompts_of(bench, prompt="${text:-none}", mode="completion")
     write(bench, "a.csv", "Text,text\nA,Hi\n")
     assert prompts_of(bench, prompt="${text:-none}", mode="completion") == ["Hi", "Ho"]

@@ -1,7 +1,7 @@
 """Every kind of source has the ``Source`` interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -25,6 +25,8 @@ class Shard:
     stamp: str
     #: Whatever else than the file decides which rows it gives, such as the options for a CSV file.
     read_as: str = ""
+    #: What the source must know to read the shard again, such as which files it packs. The plan keeps this.
+    contents: bytes = b""
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -65,6 +67,8 @@ class Layout:
 
     schema: pa.Schema
     spans: Sequence[Span]
+    #: The shard's ``contents`` from now on.
+    contents: bytes = b""
 
     @property
     def rows(self) -> int:
@@ -91,6 +95,10 @@ class Surroundings:
     first_rows: int | None = None
     #: Leads ``models/tokenizer.py`` to the engine's tokenizer.
     tokenizer: Endpoint | None = None
+    #: For each destination that the same task only previews, the folder to read in its place.
+    previews: Mapping[str, str] = field(default_factory=dict)
+    #: A source that is slow to describe calls this, in any thread, when it has found a row to ask and is nearly done.
+    nearly_described: Callable[[], None] = lambda: None
 
 
 class Source(ABC):
@@ -98,6 +106,13 @@ class Source(ABC):
 
     #: The state that is read, if the source moves on. Listing the shards sets it, unless ``stay_at`` has.
     pin: Pin | None = None
+    #: Its columns, if they are known before anything is read.
+    schema: pa.Schema | None = None
+    #: The files behind the shards that were listed, where those aren't the shards' own URLs.
+    files_read: Sequence[str] = ()
+
+    def recall(self, shards: Sequence[Shard]) -> None:  # noqa: B027
+        """Take note of the previous plan's shards, before the shards are listed. One that packs keeps its packs."""
 
     def stay_at(self, pin: Pin) -> bool:
         """Read this earlier state and return True, unless it is another source's, or the user has chosen one."""

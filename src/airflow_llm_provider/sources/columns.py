@@ -6,6 +6,7 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from airflow_llm_provider.errors import InvalidJob, nearest
+from airflow_llm_provider.sources.roles import has_role
 
 
 def folded(name: str) -> str:
@@ -35,5 +36,6 @@ def require_column(name: str, schema: pa.Schema, argument: str) -> str:
 def only_columns(schema: pa.Schema, names: Collection[str] | None) -> pa.Schema:
     """Keep the columns that any of these folded names could mean. None stands for all."""
     found = {find_column(name, schema) for name in names or ()}
+    found |= {field.name for field in schema if has_role(field)}
     kept = [field for field in schema if names is None or folded(field.name) in names or field.name in found]
     return pa.schema(kept, schema.metadata)

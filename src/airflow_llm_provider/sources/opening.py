@@ -26,7 +26,7 @@ class _Urls(Source):
 
     def __init__(self, urls: Sequence[str], surroundings: Surroundings) -> None:
         self._surroundings = surroundings
-        urls = list(map(normalise, urls))
+        urls = [surroundings.previews.get(url, url) for url in map(normalise, urls)]
         self._found: Source = FileSource(surroundings.storage, urls, surroundings.csv, surroundings.columns)
 
     def __str__(self) -> str:

@@ -11,6 +11,7 @@ from pyarrow import types
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.columns import words
+from airflow_llm_provider.sources.roles import has_role
 
 #: The metadata of a schema whose types were inferred from JSON. Any of its columns can be read as text too.
 INFERRED = {b"inferred": b"true"}
@@ -75,12 +76,14 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     declared: set[str] = set()
     as_text: set[str] = set()
     together: set[tuple[str, ...]] = set()
+    with_role: dict[str, pa.Field] = {}
     previous = None
     for name, schema in schemas:
         if previous is not None and schema.equals(previous, check_metadata=True):
             continue
         previous, inferred = schema, schema.metadata == INFERRED
         together.update(alike for alike, count in Counter(map(words, schema.names)).items() if count > 1)
+        with_role |= {field.name: field for field in schema if has_role(field)}
         for field in plain_schema(schema, name):
             met = first_with.setdefault(field.name, {})
             met.setdefault(field.type, name)
@@ -102,7 +105,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                     "Write both with one type, or run them as separate jobs."
                 ) from None
     _refuse_two_spellings({column: next(iter(met.values())) for column, met in first_with.items()}, together)
-    return pa.schema(merged.items())
+    return pa.schema(with_role.get(name, (name, kind)) for name, kind in merged.items())
 
 
 def _refuse_two_spellings(first_shards: Mapping[str, str], together: set[tuple[str, ...]]) -> None:

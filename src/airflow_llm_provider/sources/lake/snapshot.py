@@ -46,7 +46,7 @@ class Snapshot(Source):
     #: The table's folder, at which the shards' names start.
     root: str
     #: The table's columns, whose metadata ``find_field`` uses to know them in a data file.
-    schema: pa.Schema
+    schema: pa.Schema = field()
     find_field: FindField
     files: Sequence[DataFile]
 
