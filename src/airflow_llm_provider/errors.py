@@ -88,7 +88,7 @@ class JobsFailed(ProviderError):
 
 
 class Paused(ProviderError):
-    """The run reached ``pause_at`` or its ``token_budget``, with rows left. All that it has is saved."""
+    """The run reached ``pause_at`` or a budget, with rows left. All that it has is saved."""
 
     exit_status = 4
     retryable = False

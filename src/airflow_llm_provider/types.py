@@ -7,7 +7,7 @@ import io
 import uuid
 import wave
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     _StoredKind = ErrorKind
 else:
     _StoredKind = str  # A journal may hold a kind that a user's function made up, and must still open.
-Limit = Literal["pause_at", "token_budget"]
+Limit = Literal["pause_at", "token_budget", "cost_budget"]
 Message = dict[str, Any]
 
 TRANSIENT_KINDS = frozenset({"timeout", "unavailable"})
@@ -194,6 +194,10 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     message_fields: dict[str, Any] | None = None
     #: In ``transcription`` mode, the seconds of audio that were billed.
     audio_seconds: float | None = None
+    #: In a job's results, the further keys under which the row has answers among the calls or in a cache, joined.
+    used: bytes | None = None
+    #: In a cache, the destination whose job paid for it. Among a destination's calls, the id of the row that did.
+    origin: str | None = None
 
     @property
     def message(self) -> Message:
@@ -225,6 +229,37 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def vector(self) -> list[float] | None:
         """The embedding as numbers."""
         return None if self.embedding is None else array("f", self.embedding).tolist()
+
+
+class Bill(msgspec.Struct, gc=False):
+    """What requests were billed for."""
+
+    prompt_tokens: int = 0
+    #: Those of the prompt tokens that the engine had in its prefix cache.
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    audio_seconds: float = 0
+
+    @classmethod
+    def stated(cls, answers: Iterable[Answer]) -> Bill:
+        """Add up what the server says it has billed."""
+        bill = cls()
+        for one in answers:
+            bill.prompt_tokens += (one.prompt_tokens or 0) + (one.call_tokens or 0)
+            bill.cached_tokens += one.cached_tokens or 0
+            bill.completion_tokens += one.completion_tokens or 0
+            bill.audio_seconds += one.audio_seconds or 0
+        return bill
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def add(self, other: Bill) -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.cached_tokens += other.cached_tokens
+        self.completion_tokens += other.completion_tokens
+        self.audio_seconds += other.audio_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,6 +299,10 @@ class RunInfo:
     dag_run_id: str | None = None
     task_id: str | None = None
     try_number: int | None = None
+    #: The index of a mapped task's instance.
+    map_index: int | None = None
+    #: Tells a mapped task's instances of this one's destinations, and returns all that they have told of. It blocks.
+    meet: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] | None = None
     #: Whether the Dag run has ever been cleared.
     cleared: bool = False
     #: The task's page in Airflow's UI.

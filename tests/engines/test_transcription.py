@@ -6,7 +6,7 @@ import wave
 import pytest
 from aiohttp import web
 
-from airflow_llm_provider.dispatch.allowance import tokens_of
+from airflow_llm_provider.dispatch.allowance import bill_for
 from airflow_llm_provider.engines import VLLM, OpenAICompatible
 from airflow_llm_provider.errors import RowFailed
 from airflow_llm_provider.types import Request
@@ -41,6 +41,6 @@ async def test_audio_goes_as_a_form_and_what_was_billed_comes_back(engine, usage
             await client.answer([Request.transcription(b"%PDF", {})])
     options = {"model": "whisper", "language": "de", "temperature": "0", "response_format": "json"}
     assert forms[0] == options | {"file": ("audio.flac", b"fLaC\0\xff")}
-    assert (answer.text, answer.audio_seconds, tokens_of([request], [answer])) == ("Hallo", seconds, tokens)
+    assert (answer.text, answer.audio_seconds, bill_for([request], [answer]).tokens) == ("Hallo", seconds, tokens)
     with wave.open(io.BytesIO(forms[1]["file"][1])) as probe:
         assert probe.getnframes() / probe.getframerate() == 0.5

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from airflow_llm_provider.dispatch.allowance import tokens_of
+from airflow_llm_provider.dispatch.allowance import bill_for
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.queue import Limits, RequestGroup
 from airflow_llm_provider.engines import VLLM
@@ -53,7 +53,7 @@ def test_each_way_of_reporting_usage_comes_to_what_was_billed(usage, expected):
     request = chat("a")
     it = read_completion(json.dumps({"choices": SAID, "usage": usage}).encode(), {}, request_body("m", request))
     assert (it.prompt_tokens, it.completion_tokens, it.call_tokens) == expected
-    assert tokens_of([request], [it]) == sum(filter(None, expected))
+    assert bill_for([request], [it]).tokens == sum(filter(None, expected))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from airflow_llm_provider.types import Answer, Limit, Request, is_token_ids
+from airflow_llm_provider.types import Answer, Bill, Limit, Request, is_token_ids
 
 _BYTES_PER_TOKEN = 4
 # Hosted services count an image as about this much text, which is far less than its bytes suggest.
@@ -36,27 +36,20 @@ class Allowance:
         self.reached = self.reached or limit
 
 
-def stated_tokens(answers: Sequence[Answer]) -> int:
-    """Add up the tokens that the server says it has billed."""
-    return sum([(one.prompt_tokens or 0) + (one.completion_tokens or 0) + (one.call_tokens or 0) for one in answers])
-
-
-def tokens_of(requests: Sequence[Request], answers: Sequence[Answer]) -> int:
-    """Count the prompt and completion tokens of one call. What the engine doesn't say is estimated."""
-    first = answers[0]
-    if first.prompt_tokens and first.completion_tokens is not None and not first.call_tokens and len(answers) == 1:
-        return first.prompt_tokens + first.completion_tokens
-    if requests[0].mode == "count_tokens":
-        return 0
-    tokens = stated_tokens(answers)
-    if first.audio_seconds is not None or any(one.call_tokens for one in answers):
-        return tokens
-    if not any(one.prompt_tokens for one in answers):
-        tokens += sum(1 + prompt_bytes(request) // _BYTES_PER_TOKEN for request in requests)
-    if first.completion_tokens is None and requests[0].mode in ("chat", "completion"):
+def bill_for(requests: Sequence[Request], answers: Sequence[Answer]) -> Bill:
+    """Say what one call has cost. Tokens that the engine doesn't state are estimated."""
+    first, mode = answers[0], requests[0].mode
+    if mode == "count_tokens":
+        return Bill()
+    bill = Bill.stated(answers)
+    if first.audio_seconds is not None:
+        return bill
+    if not bill.prompt_tokens:
+        bill.prompt_tokens = sum(1 + prompt_bytes(request) // _BYTES_PER_TOKEN for request in requests)
+    if first.completion_tokens is None and mode in ("chat", "completion") and not first.call_tokens:
         made = [first.text, first.reasoning, *(call.arguments for call in first.tool_calls or ())]
-        tokens += sum(len(text or "") for text in made) // _BYTES_PER_TOKEN
-    return tokens
+        bill.completion_tokens = sum(len(text or "") for text in made) // _BYTES_PER_TOKEN
+    return bill
 
 
 def prompt_bytes(request: Request) -> int:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.dispatch.retry import Failures
 from airflow_llm_provider.dispatch.room import ReplyRoom
-from airflow_llm_provider.types import Answer, EngineInfo, Limit, Request, RowError
+from airflow_llm_provider.types import Answer, Bill, EngineInfo, Limit, Request, RowError
 
 T = TypeVar("T")
 
@@ -100,8 +100,8 @@ class RequestQueue:
         self.engine = EngineInfo()
         self.restarts = self.retries = self.in_flight = 0
         self.room = ReplyRoom()
-        #: All the tokens that were billed, with those of replies that ended as errors, and of a remote server's probes.
-        self.paid_tokens = 0
+        #: All that was billed, with the replies that ended as errors, and a remote server's probes.
+        self.bill = Bill()
         #: The tokens that the engine's gauges or streams have shown, with those of unfinished answers.
         self.generated = 0.0
         #: When the queue first needed the engine, and when a replica was first ready for it.
@@ -111,6 +111,10 @@ class RequestQueue:
         self._capacity = self._backing_off = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._room_changed, self._failed = asyncio.Event(), asyncio.Event()
+
+    @property
+    def paid_tokens(self) -> int:
+        return self.bill.tokens
 
     @property
     def hungry(self) -> bool:
@@ -166,9 +170,9 @@ class RequestQueue:
         self._room_changed.set()
         asyncio.get_running_loop().call_later(seconds, put)
 
-    def pay(self, tokens: int) -> None:
-        self.paid_tokens += tokens
-        self.allowance.pay(tokens)
+    def pay(self, bill: Bill) -> None:
+        self.bill.add(bill)
+        self.allowance.pay(bill.tokens)
 
     def fail(self, error: Exception) -> None:
         self.failure = self.failure or error

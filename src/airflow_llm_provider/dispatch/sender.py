@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_llm_provider.dispatch.allowance import stated_tokens, tokens_of
+from airflow_llm_provider.dispatch.allowance import bill_for
 from airflow_llm_provider.dispatch.blame import Suspects
 from airflow_llm_provider.dispatch.pacing import Charge, Pacer
 from airflow_llm_provider.dispatch.queue import QueuedRequest, RequestQueue
@@ -16,7 +16,7 @@ from airflow_llm_provider.dispatch.window import Window
 from airflow_llm_provider.errors import EngineRefused, Overloaded, RowFailed, SuspectedRefusal
 from airflow_llm_provider.runtimes import Replica
 from airflow_llm_provider.threads import first_of
-from airflow_llm_provider.types import Answer
+from airflow_llm_provider.types import Answer, Bill
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Sender:
         """Count what the probes since the last call were billed for. An engine that we started bills nothing."""
         client = self.replica.client
         if not self.replica.owned:
-            queue.pay(stated_tokens(client.probed))
+            queue.pay(Bill.stated(client.probed))
         client.probed.clear()
 
     def _warn(self, message: str, *values: object) -> None:
@@ -150,7 +150,7 @@ class Sender:
                 self.window.answered(in_flight, now - sent, answers[0].completion_tokens or len(answers), now)
                 if self._pacer and call.charge:
                     self._pacer.answered(call.charge, answers, now)
-                call.queue.pay(tokens_of(requests, answers))
+                call.queue.pay(bill_for(requests, answers))
                 call.queue.room.answered(call.reserved, answers[0].size * len(answers))
                 for queued, answer in zip(call.requests, answers, strict=True):
                     queued.group.sent_at = queued.group.sent_at or sent
@@ -162,7 +162,7 @@ class Sender:
 
     async def _fail(self, call: _Call, failure: RowFailed) -> None:
         if failure.answer:
-            call.queue.pay(stated_tokens([failure.answer]))
+            call.queue.pay(Bill.stated([failure.answer]))
             call.requests[0].billed += (failure.answer,)
         if failure.error.transient and not isinstance(failure, Overloaded) and not await self._alive(call.queue):
             return  # The call stays in flight, and so is among those that ``serve`` hands back.

@@ -14,6 +14,7 @@ from airflow_llm_provider.errors import EngineRefused, RowFailed
 from airflow_llm_provider.protocols.client import MAX_REPLY_BYTES, reply_too_large
 
 _QUICK = aiohttp.ClientTimeout(total=10)
+_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=600)
 # Only a few replies at a time are read beyond this size. The others wait, and TCP holds their server back.
 _SMALL_REPLY_BYTES = 2 * 2**20
 _LARGE_REPLIES = 4
@@ -72,6 +73,15 @@ class Connections:
         own = {name: value for name, value in self._options.get("headers", {}).items() if name != "Content-Type"}
         options: dict[str, Any] = self._options | {"headers": own | {"Content-Type": body.content_type}}
         return await self._fresh.post(self._parsed(url), data=body, **options)
+
+    async def send_once(
+        self, method: str, url: str, query: Mapping[str, str], body: aiohttp.Payload | None = None
+    ) -> aiohttp.ClientResponse:
+        """Make a request that is never repeated, and that may take any time as long as its reply keeps coming."""
+        own = {name: value for name, value in self._options.get("headers", {}).items() if name != "Content-Type"}
+        kind = {"Content-Type": body.content_type if body else "application/json"}
+        options: dict[str, Any] = self._options | {"headers": own | kind, "timeout": _PATIENT}
+        return await self._fresh.request(method, self._parsed(url).update_query(query), data=body, **options)
 
     async def read(self, reply: aiohttp.ClientResponse) -> bytes:
         """Read a reply's body in bounded memory, or raise ``RowFailed``. The body of an error is cut short instead."""
