@@ -25,6 +25,8 @@ _CHUNK_BYTES = 64 << 10
 class Item(msgspec.Struct, Generic[T], order=True, gc=False):
     """One piece of work, with the numbers of the rows that share its answer."""
 
+    #: This is minus the row's rank, so that the highest comes first.
+    place: int
     prefix: list[str]
     #: Items with the same key are duplicates. It is empty where each row needs an answer of its own.
     key: bytes
@@ -35,10 +37,10 @@ class Item(msgspec.Struct, Generic[T], order=True, gc=False):
 def item_for(row: int, requests: Sequence[Request], key: bytes, work: T) -> Item[T]:
     """Make a row's item. ``key`` stands for its requests. A row that begins with none keeps its place."""
     if not requests:
-        return Item([], b"", [row], work)
+        return Item(0, [], b"", [row], work)
     first = requests[0]
     prefix = [first.sampling.get("adapter", ""), *first.texts()]  # Each adapter has a cache of its own.
-    return Item(prefix, key if first.deterministic else b"", [row], work)
+    return Item(0, prefix, key if first.deterministic else b"", [row], work)
 
 
 def sort_block(items: Iterable[Item[T]]) -> list[Item[T]]:

@@ -45,6 +45,8 @@ class RequestGroup:
     """Requests that are blamed together if one of them kills the engine, such as all those of one row."""
 
     queue: RequestQueue
+    #: A queue waits while another's next request has a higher rank.
+    rank: int = 0
     #: How often an engine has died or stalled with one of them in flight.
     deaths: int = 0
     #: Once the group has been blamed, this is the outcome of all its requests.
@@ -120,6 +122,11 @@ class RequestQueue:
     def hungry(self) -> bool:
         """Whether the engine could take more requests than there are."""
         return not self.waiting and self.in_flight < self._capacity
+
+    @property
+    def rank(self) -> int:
+        """The rank of the next request."""
+        return self.waiting[0].group.rank if self.waiting else 0
 
     async def start(self, work: Callable[[T], Coroutine[Any, Any, None]], argument: T) -> None:
         """Begin a task that asks through this queue. This waits until the engine will soon have room for it."""

@@ -36,6 +36,7 @@ class Router:
         clear = [sender for sender in up if sender.suspects.width(len(sender.calls)) is None]
         in_flight += sum(self._send_returning(sender, sender in clear, in_flight) for sender in self.senders)
         burst_ends = in_flight + _BURST
+        rank = _highest_rank(queues, in_flight) if len(queues) > 1 else 0
         for queue in queues:
             limit, room = queue.limits.max_concurrency, queue.room
             if up and not queue.ready_at:
@@ -44,6 +45,8 @@ class Router:
             queue.set_capacity(min(places, limit or 1 << 30, self._sockets))
             while queue.waiting and in_flight < (limit or math.inf):
                 if not (free := [sender for sender in clear if sender.has_room(limit)]):
+                    break
+                if rank and queue.rank < rank:
                     break
                 if room.reserved >= room.most:
                     self._tell_of_large_answers(queue)
@@ -66,6 +69,8 @@ class Router:
                     queue.waiting.extendleft(reversed(call))
                     return
                 in_flight += 1
+        if rank and all(queue.rank < rank for queue in queues):  # The next rank has its turn.
+            self._fill_soon()
 
     def _home_of(self, call: list[QueuedRequest], clear: list[Sender], limit: int | None) -> Sender | None:
         """Return the replica that has answered this row before, unless it is in trouble or far behind."""
@@ -137,3 +142,9 @@ class Router:
                 sender.send([suspect])
                 sent += 1
         return sent
+
+
+def _highest_rank(queues: list[RequestQueue], in_flight: int) -> int:
+    """A queue that its own limits hold back doesn't count, since the others would wait for nothing."""
+    able = (queue for queue in queues if in_flight < (queue.limits.max_concurrency or math.inf))
+    return max((queue.rank for queue in able if queue.room.reserved < queue.room.most), default=0)
