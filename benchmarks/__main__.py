@@ -7,14 +7,21 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import large_rows, nightly, real_vllm, simulated, steps
-from benchmarks.harness import PEERS
+from benchmarks.harness import PEERS, add_commit
 from benchmarks.plot import plot
 
 SIMULATED = {
     work.__name__: work
     for works in (
-        (simulated.busy, simulated.cache, simulated.cpu, simulated.memory, simulated.workers, large_rows.large_rows),
-        (nightly.snapshot, nightly.jobs, nightly.order, nightly.big_cache, nightly.resume),
+        (
+            simulated.busy,
+            simulated.cache,
+            simulated.cpu,
+            simulated.memory,
+            simulated.workers,
+        ),
+        (large_rows.large_rows, large_rows.large_answers),
+        (nightly.snapshot, nightly.jobs, nightly.order, nightly.big_cache, nightly.resume, nightly.rerun),
         (steps.steps, steps.steps_memory, steps.steps_on_documents),
     )
     for work in works
@@ -26,7 +33,10 @@ parser.add_argument("names", nargs="*", help=f"any of: {', '.join([*SIMULATED, *
 parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, which the runs on real vLLM need")
 parser.add_argument("--plot", type=Path, help="where to write the chart of busy, cache and cpu")
 parser.add_argument("--without", action="append", default=[], choices=list(PEERS), help="a peer to leave out")
+parser.add_argument("--beside", action="append", default=[], help="a commit to measure too, in busy, cpu and rerun")
 arguments = parser.parse_args()
+for commit in arguments.beside:
+    add_commit(commit)
 for peer in arguments.without:
     del PEERS[peer]
 names = arguments.names or [*SIMULATED, *REAL]

@@ -16,6 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 VENVS = HERE.parent / ".venvs"
 OURS, FLOOR = "airflow-llm-provider", "bare aiohttp loop"
+#: Other commits of this project that are measured beside it, each with the folder that holds its source.
+COMMITS = {}
 #: A peer that takes longer gets NaN.
 PEER_SECONDS = 150
 OPENAI_SDK = "openai==3.76.1"
@@ -73,6 +75,19 @@ def job_for(url, source, destination, **arguments):
     return {"engine": engine, "source": str(source), "destination": str(destination), **arguments}
 
 
+def add_commit(commit):
+    (folder := VENVS / f"commit-{commit}").mkdir(exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=HERE.parent)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    COMMITS[commit] = folder / "src"
+
+
+def source_of(driver):
+    """The variables with which a process of ours runs another commit's source."""
+    return {"PYTHONPATH": str(COMMITS[driver])} if driver in COMMITS else {}
+
+
 def our_command(job, folder):
     (path := Path(folder) / "job.json").write_text(json.dumps(job))
     return [Path(sys.executable).with_name("airflow-llm"), "run", path]
@@ -108,12 +123,13 @@ def peer_command(peer, url, source, destination, slots):
 def drive(driver, source, rows, job=(), env=(), limit=None, **engine):
     """``rows`` is the number of requests that the engine must get, and ``job`` has further arguments for us."""
     with simulated(**engine) as url, tempfile.TemporaryDirectory() as folder:
-        if driver == OURS:
+        if driver == OURS or driver in COMMITS:
             command = our_command(job_for(url, source, f"{folder}/out", **dict(job)), folder)
         else:
             command = peer_command(driver, url, source, folder, engine["slots"])
         env = {"CURATOR_CACHE_DIR": f"{folder}/cache", "HF_DATASETS_CACHE": f"{folder}/datasets", **dict(env)}
-        if not (found := measure(command, env, limit or (1800 if driver == OURS else PEER_SECONDS))):
+        env |= source_of(driver)
+        if not (found := measure(command, env, limit or (PEER_SECONDS if driver in PEERS else 1800))):
             return defaultdict(lambda: math.nan)
         found |= stats(url)
     assert found["rows"] == rows, f"{driver} had {found['rows']} of {rows} rows answered."

@@ -1,5 +1,6 @@
 """The peak memory for each thing that can make a row large, at a usual size and at ten times that."""
 
+import functools
 import json
 import random
 
@@ -9,17 +10,28 @@ import pyarrow.parquet as pq
 from benchmarks.harness import OURS, drive
 
 
+def peak_in(folder, name, columns, requests, **job):
+    (source := folder / name).mkdir()
+    pq.write_table(pa.table(columns), source / "rows.parquet", row_group_size=1000)
+    return f"peak MiB, {name}", OURS, drive(OURS, source, requests, limit=3600, slots=256, job=job)["mib"]
+
+
+def prompts(rows, tokens=5):
+    return [f"row {number} [{tokens}]" for number in range(rows)]
+
+
+def large_answers(folder):
+    peak, sampling = functools.partial(peak_in, folder), {"max_tokens": 256, "top_logprobs": 20}
+    carried = {"prompt": prompts(1), "carried": [random.Random(0).randbytes(2 << 20)]}
+    for samples in (102, 1024):
+        yield peak(f"2 MB carried, {samples} samples", carried, samples, samples=samples, sampling={"temperature": 1})
+    rows = {"prompt": prompts(1500, 256)}
+    yield peak("logprobs for the job", rows, 1500, sampling=sampling)
+    yield peak("logprobs for each row", rows | {"own": [json.dumps(sampling)] * 1500}, 1500, sampling_column="own")
+
+
 def large_rows(folder):
-    chance = random.Random(0)
-
-    def peak(name, columns, requests, **job):
-        (source := folder / name).mkdir()
-        pq.write_table(pa.table(columns), source / "rows.parquet", row_group_size=1000)
-        return f"peak MiB, {name}", OURS, drive(OURS, source, requests, limit=3600, slots=256, job=job)["mib"]
-
-    def prompts(rows, tokens=5):
-        return [f"row {number} [{tokens}]" for number in range(rows)]
-
+    chance, peak = random.Random(0), functools.partial(peak_in, folder)
     for size in (10, 100):
         few_shot = chance.randbytes(500 * size).hex() + " ${prompt}"
         yield peak(f"a few-shot text of {size} KB", {"prompt": prompts(15_000)}, 15_000, prompt=few_shot)

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import math
 import random
+import shutil
+import sys
 import time
 
 import msgspec
@@ -15,7 +17,21 @@ from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.planning import open_jobs, plan_jobs, take_over
 from airflow_llm_provider.planning.caches import Caches
 from airflow_llm_provider.types import KEY_BYTES, Answer
-from benchmarks.harness import FLOOR, OURS, PEERS, drive, job_for, measure, our_command, peer_command, simulated, stats
+from benchmarks.harness import (
+    COMMITS,
+    FLOOR,
+    HERE,
+    OURS,
+    PEERS,
+    drive,
+    job_for,
+    measure,
+    our_command,
+    peer_command,
+    simulated,
+    source_of,
+    stats,
+)
 from benchmarks.simulated import WORDS, long_tailed, write
 
 RIVALS = ("datatrove", "Daft", "Curator")
@@ -141,3 +157,17 @@ def resume(folder):
         found = measure(our_command(job, folder), limit=7200)
         assert math.isclose(stats(url)["rows"], 200_000, rel_tol=0.01)
     yield "peak MiB, resuming 2,000,000 rows at 90%", OURS, found["mib"]
+
+
+def rerun(folder):
+    """A finished destination is run again, after one untimed rerun. The earliest commit has made it."""
+    source, template = short_rows(folder / "rows", 1_000_000), "Summarise: ${prompt}"
+    with simulated(slots=256) as url:
+        job = job_for(url, source, folder / "out", prompt=template)
+        measure(our_command(job, folder), source_of([OURS, *COMMITS][-1]))
+    for driver in (OURS, *COMMITS):
+        job["destination"] = str(shutil.copytree(folder / "out", folder / f"out-{driver}"))
+        for kind, prompt in (("a template", template), ("a function", "function")):
+            command = [sys.executable, HERE / "drivers/one_job.py", our_command(job | {"prompt": prompt}, folder)[-1]]
+            seconds = [measure(command, source_of(driver))["cpu"] for _ in range(4 if prompt == template else 2)]
+            yield f"CPU seconds to rerun 1,000,000 rows, {kind}", driver, min(seconds[1:])

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.run import finish_shares, plan_shares
 from airflow_llm_provider.threads import Stop, run_until_stopped
-from benchmarks.harness import FLOOR, HERE, OURS, PEERS, drive, job_for, simulated, stats
+from benchmarks.harness import COMMITS, FLOOR, HERE, OURS, PEERS, drive, job_for, simulated, stats
 
 WORDS = [f"w{number:x}" for number in range(4096)]
 
@@ -38,7 +38,7 @@ def long_tailed(rows, mean=200):
 def busy(folder):
     for slots, drivers in ((64, [FLOOR]), (512, PEERS), (2048, [FLOOR])):
         source = write(folder / f"busy-{slots}", long_tailed(16 * slots))
-        for driver in (OURS, *drivers):
+        for driver in (OURS, *COMMITS, *drivers):
             found = drive(driver, source, 16 * slots, slots=slots, token_seconds=0.01)
             yield f"ideal time / time taken, {slots} slots", driver, found["ideal"] / found["busy"]
 
@@ -58,8 +58,8 @@ def cpu(folder):
     """The difference between a small and a large run, which leaves the start-up out. The two fastest take turns."""
     sources = {rows: write(folder / f"cpu-{rows}", long_tailed(rows)) for rows in (200, 4000, 41_000)}
     turns = defaultdict(list)
-    for driver in (OURS, *PEERS, *(OURS, FLOOR) * 2):
-        rows = 41_000 if driver in (OURS, FLOOR) else 4000
+    for driver in (OURS, *COMMITS, *PEERS, *(OURS, *COMMITS, FLOOR) * 2):
+        rows = 41_000 if driver in (OURS, FLOOR, *COMMITS) else 4000
         small, large = (drive(driver, sources[count], count, slots=64)["cpu"] for count in (200, rows))
         turns[driver].append(1000 * (large - small) / (rows - 200))
     for driver, figures in turns.items():
@@ -67,12 +67,11 @@ def cpu(folder):
 
 
 def memory(folder):
-    chance = random.Random(0)
     for rows in (200_000, 2_000_000):
         source = folder / f"memory-{rows}"
         source.mkdir()
         for shard in range(rows // 50_000):
-            prompts = [f"{chance.randbytes(1000).hex()} [50]" for _ in range(50_000)]
+            prompts = [f"{shard}-{number} " + "word " * 400 + "[50]" for number in range(50_000)]
             pq.write_table(pa.table({"prompt": prompts}), source / f"{shard:04}.parquet")
         del prompts
         yield f"peak MiB, {rows:,} rows", OURS, drive(OURS, source, rows, slots=256)["mib"]

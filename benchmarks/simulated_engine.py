@@ -42,7 +42,10 @@ class Engine:
         prompt = content if isinstance(content, str) else content[0]["text"]
         if not prompt.endswith("]"):  # A readiness probe.
             return reply(completion(1, 1, 0))
-        return self.enqueue(prompt, int(prompt[prompt.rindex("[") + 1 : -1]), reply)
+        tokens = int(prompt[prompt.rindex("[") + 1 : -1])
+        if top := request.get("top_logprobs"):
+            return self.enqueue(prompt, tokens, lambda body: reply(with_logprobs(body, tokens, top)))
+        return self.enqueue(prompt, tokens, reply)
 
     def submit_token_ids(self, request, reply):
         ids = request["prompt"][0] if isinstance(request["prompt"][0], list) else request["prompt"]
@@ -120,6 +123,13 @@ def completion(words, tokens, cached):
     choice = {"index": 0, "message": {"role": "assistant", "content": "word " * tokens}, "finish_reason": "stop"}
     reply = {"id": "1", "object": "chat.completion", "created": 0, "model": "simulated", "choices": [choice]}
     return msgspec.json.encode(reply | {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}})
+
+
+def with_logprobs(body, tokens, top):
+    token, reply = {"token": "word", "logprob": -1.0}, msgspec.json.decode(body)
+    encoded = msgspec.Raw(msgspec.json.encode(token | {"top_logprobs": [token] * top}))
+    reply["choices"][0]["logprobs"] = {"content": [encoded] * tokens}
+    return msgspec.json.encode(reply)
 
 
 class Connection(asyncio.Protocol):

@@ -90,6 +90,23 @@ def test_a_tool_acts_once_and_its_outage_is_asked_again_and_an_edited_file_is_a_
         bench.run(**job)
 
 
+def test_a_validator_that_makes_another_value_is_a_change_that_costs_no_request(bench):
+    def label_with(change):
+        class Label(BaseModel):
+            word: str
+            changed = field_validator("word")(lambda word: change(word))
+
+        return Label
+
+    bench.write(['SAY {"word": "Hi"}'])
+    bench.run(response_schema=label_with(str.lower))
+    assert bench.run(response_schema=label_with(str.casefold))["new_rows"] == 0
+    with pytest.raises(WouldMixResults, match="HI"):
+        bench.run(response_schema=label_with(str.upper))
+    bench.run(response_schema=label_with(str.upper), overwrite=True)
+    assert (bench.rows[0]["llm_parsed"], len(bench.fake.requests)) == ({"word": "HI"}, 1)
+
+
 def test_a_returned_answer_that_was_cut_off_counts_as_cut_off():
     async def once(row, llm):
         return await llm(row["text"])

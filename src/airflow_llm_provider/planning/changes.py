@@ -123,7 +123,7 @@ class Comparison:
             saved = stored.answers[number]
             if isinstance(now, NewRequest) and as_before and _was_never_stored(row, saved, stored, self._inventory):
                 now = saved
-            is_same = isinstance(now, Answer) and _outcome(now) == _outcome(saved)
+            is_same = isinstance(now, Answer) and _outcome(now, saved) == _outcome(saved, saved)
             # A row that had failed, here or in the job before this one, loses no paid answer.
             if is_same or saved.error or part.start + number // planned.plan.samples in gaps:
                 right |= {number: now} if isinstance(now, Answer) else {}
@@ -170,8 +170,10 @@ class Comparison:
             self.of_inputs.setdefault(shard, f"the rows of {shard} give other prompts")
 
 
-def _outcome(answer: Answer) -> tuple[object, ...]:
-    return answer.text, answer.finish_reason, answer.error is None
+def _outcome(answer: Answer, saved: Answer) -> tuple[object, ...]:
+    """Formats 1 and 2 didn't store what a pydantic model made of a text. It is encoded, as NaN equals nothing."""
+    value = None if saved.parsed is None else msgspec.msgpack.encode(answer.parsed)
+    return answer.text, answer.finish_reason, answer.error is None, value
 
 
 def _was_never_stored(row: Prepared | Answer, saved: Answer, stored: PartResults, inventory: Inventory) -> bool:

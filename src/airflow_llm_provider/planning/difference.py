@@ -18,7 +18,10 @@ def describe_row(
     """Return the lines that show the difference for one of a part's output rows."""
     row_id, (offset, sample) = planned.plan.row_id(rendered.part, number), divmod(number, planned.plan.samples)
     if isinstance(now, Answer):
-        before, after = _around_difference(_result(saved), _result(now))
+        before, after = _result(saved), _result(now)
+        if before == after:  # A pydantic model makes another value of the same text.
+            before, after = str(saved.parsed), str(now.parsed)
+        before, after = _around_difference(before, after)
         return [f"For example, the row {row_id} had the result {before}", f"and would now have {after}"]
     if now.request.mode == "once":
         return [f"For example, the row {row_id} would now make a call of llm.once that it hasn't made before."]

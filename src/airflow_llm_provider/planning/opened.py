@@ -12,6 +12,7 @@ from airflow_llm_provider.job import Job, upstream_jobs
 from airflow_llm_provider.modes import Mode
 from airflow_llm_provider.modes.prompts.reader import columns_named
 from airflow_llm_provider.modes.user_code import code_stamp
+from airflow_llm_provider.planning.memory import give_large_buffers_back
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.base import Source
 from airflow_llm_provider.sources.opening import Surroundings, open_source
@@ -44,6 +45,7 @@ class OpenJob:
 
 def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *, writes: bool = True) -> list[OpenJob]:
     """Open a task's jobs. They share their stores, so that an outage is waited out once for them all."""
+    give_large_buffers_back()
     run, opened = run or RunInfo.new(), dict[int, OpenJob]()
     conn_ids = {conn_id for job in jobs for conn_id in (job.source_conn_id, job.destination_conn_id)}
     stores = {conn_id: Storage(logins.get(conn_id or "")) for conn_id in conn_ids}
@@ -61,6 +63,7 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
             copies=join(job.folder, COPIES),
             copies_storage=outputs,
             scratch_only=not writes,
+            first_rows=job.preview,
             tokenizer=Deployment(job.engine, logins, job.engine.revision).endpoint(),
         )
         # A preview reads the previews of the jobs before it.

@@ -4,7 +4,7 @@ import asyncio
 
 from airflow_llm_provider.types import Answer
 
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 32 << 20
 
 
 class RecentAnswers:

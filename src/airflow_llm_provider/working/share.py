@@ -21,9 +21,7 @@ from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import Answer
 
 # Small shards are read ahead, or the store's latency would set the pace. Large ones would only hold buffers.
-_SHARDS_AHEAD, _SMALL_SHARD = 4, 8 << 20
-# Arrow keeps the memory that it has freed, which adds up over many parts. It is released after each larger than this.
-_SMALL_PART = 1 << 20
+_SHARDS_AHEAD, _SMALL_BYTES, _FEW_ROWS = 4, 8 << 20, 10_000
 
 
 class OpenPart:
@@ -104,16 +102,13 @@ class WorkerShare:
             counts.count(answer, part.shard.name, part.start + row // samples)
         table = self.planned.columns.table(part, opened.table(), answers)
         footer, keys = Footer(provenance=provenance, counts=counts), self.planned.columns.row_keys(answers)
-        data, is_large = encode_part(table, footer, keys), table.nbytes > _SMALL_PART
-        del table
-        if is_large:
-            pa.default_memory_pool().release_unused()
-        return data
+        return encode_part(table, footer, keys)
 
     def _tables(self, parts: list[Part]) -> Iterator[tuple[Part, pa.Table]]:
         """Return the tables of one shard's parts. If the shard is small, its reading begins at once."""
         tables = read_tables(self.planned.source, self.plan, parts)
-        return itertools.chain([next(tables)], tables) if parts[0].shard.size <= _SMALL_SHARD else tables
+        is_small = parts[0].shard.size <= _SMALL_BYTES and parts[0].shard.rows <= _FEW_ROWS
+        return itertools.chain([next(tables)], tables) if is_small else tables
 
 
 def _note(wordings: Wordings, part: str, prepared: Prepared, row: Row) -> None:
