@@ -7,9 +7,10 @@ from airflow_llm_provider.modes.completion import Completion
 from airflow_llm_provider.modes.embedding import Embedding
 from airflow_llm_provider.modes.loglikelihood import Loglikelihood
 from airflow_llm_provider.modes.rerank import Rerank
+from airflow_llm_provider.modes.transcription import Transcription
 
 __all__ = ["MODES", "Mode"]
 
 MODES: dict[str, type[Mode]] = {
-    mode.name: mode for mode in (Chat, Completion, Embedding, Loglikelihood, Classify, Rerank)
+    mode.name: mode for mode in (Chat, Completion, Embedding, Loglikelihood, Classify, Rerank, Transcription)
 }

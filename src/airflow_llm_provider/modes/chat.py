@@ -32,8 +32,8 @@ class Chat(Completion):
 
     def requests(self, row: Row, prompt: object, sampling: Sampling) -> tuple[Request, ...]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_messages(prompt)
-        if columns := self.prompts.image_columns:
-            messages = with_images([row[column] for column in columns], messages)
+        if self.prompts.image_columns and (images := self.prompts.images(row)):
+            messages = with_images(images, messages)
         if system := self.prompts.system:
             messages = _with_system(sendable(system.render(row)), messages)
         return (Request("chat", messages, sampling),)

@@ -22,6 +22,7 @@ from airflow_llm_provider.modes.watchdog import Watch
 from airflow_llm_provider.sources.as_written import AS_WRITTEN, for_function, typed_columns, unpack
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
 from airflow_llm_provider.sources.columns import find_column, folded, only_columns, require_column
+from airflow_llm_provider.sources.roles import AUDIO, IMAGE, PROBLEM, brings
 from airflow_llm_provider.sources.schemas import without_nulls
 
 Row = dict[str, Any]
@@ -40,7 +41,7 @@ def columns_named(job: ModeOptions) -> set[str]:
 
 
 def _in_arguments(job: ModeOptions) -> set[str]:
-    names = set() if job.prompt or job.steps else {"prompt", "messages"}
+    names = set() if job.prompt or job.steps else {"audio"} if job.mode == "transcription" else {"prompt", "messages"}
     names |= {*mentioned(job.prompt if isinstance(job.prompt, str) else ""), *mentioned(job.system or "")}
     names |= mentioned(job.query or "")
     others = (*job.image_columns, job.sampling_column, job.choices_column, job.truncate_column)
@@ -56,12 +57,16 @@ class PromptReader:
     """Making one checks the job against the source's columns."""
 
     def __init__(self, job: ModeOptions, schema: pa.Schema) -> None:
-        self._job, self._schema = job, typed_columns(schema)
+        self._job, self._schema = job, pa.schema(field for field in typed_columns(schema) if field != PROBLEM)
         variables = job.prompt_vars
         self.system = Template(job.system, schema, variables, "system message") if job.system else None
         self.query = Template(job.query, schema, variables, "query") if job.query else None
         self._template = Template(job.prompt, schema, variables, "prompt") if isinstance(job.prompt, str) else None
         self.image_columns = [require_column(name, self._schema, "image_columns") for name in job.image_columns]
+        self._brings_image = brings(schema, IMAGE)
+        if self._brings_image and IMAGE.name not in self.image_columns:
+            self.image_columns.append(IMAGE.name)
+        self._check_media(schema)
         self._sampling_column = self._column("sampling_column")
         self.choices_column = self._column("choices_column")
         self.truncate_column = self._column("truncate_column")
@@ -93,6 +98,14 @@ class PromptReader:
             raise RowFailed("invalid_input", "The prompt is empty.")
         return prompt, sampling and sendable(within_64_bits(sampling))
 
+    def images(self, row: Row) -> list[Any]:
+        """Return the values of the row's image columns. A document that has no picture must be sent as its text."""
+        if not self._brings_image or row.get(IMAGE.name):
+            return [row[column] for column in self.image_columns]
+        if self._template and "text" not in self._template.columns:
+            raise RowFailed("invalid_input", "This file has text and no image, but the prompt doesn't use ${text}.")
+        return []
+
     def for_function(self, row: Row) -> Row:
         """Return the row as a user's function is given it."""
         _check_readable(row)
@@ -121,6 +134,13 @@ class PromptReader:
         if self._template.is_blank(row) and not self.image_columns:
             raise RowFailed("invalid_input", f"{', '.join(sorted(self._template.columns))} is empty.")
         return self._template.render(row)
+
+    def _check_media(self, schema: pa.Schema) -> None:
+        job = self._job
+        if self._brings_image and not (job.mode == "chat" and "image_columns" in job.engine.features):
+            raise InvalidJob(f"{job.engine.name} can't be sent images in {job.mode} mode. Leave images=True out.")
+        if brings(schema, AUDIO) and not job.function:
+            raise InvalidJob(f'The recordings would not be sent in {job.mode} mode. Set mode="transcription".')
 
     def _column(self, argument: str) -> str | None:
         name = getattr(self._job, argument)
