@@ -9,6 +9,7 @@ from airflow_llm_provider.job import Job
 from airflow_llm_provider.modes import Mode
 from airflow_llm_provider.sources.as_written import typed_columns
 from airflow_llm_provider.sources.columns import folded, require_column
+from airflow_llm_provider.sources.roles import has_role
 from airflow_llm_provider.types import Answer
 
 # Above this, a row's samples share its carried values in memory, which is slower than copying them.
@@ -57,7 +58,7 @@ class ResultColumns:
 
 
 def _carried(job: Job, source: pa.Schema) -> pa.Schema:
-    names = source.names
+    names = [field.name for field in source if not has_role(field)]
     if job.keep_columns is not None:
         names = list(dict.fromkeys(require_column(name, source, "keep_columns") for name in job.keep_columns))
     # Readers take these from the folder's name, and fail on a file that has them too.

@@ -54,9 +54,10 @@ class PlannedShard(msgspec.Struct, frozen=True, omit_defaults=True):
     read_as: str = ""
     #: If the shard is a part of another job's results, the rows that have failed there. A retry may mend them.
     gaps: tuple[int, ...] = ()
+    contents: bytes = b""
 
     def source_shard(self) -> Shard:
-        return Shard(name=self.name, url=self.url, size=self.size, stamp=self.stamp, read_as=self.read_as)
+        return Shard(self.name, self.url, self.size, self.stamp, self.read_as, self.contents)
 
 
 class Formerly(msgspec.Struct, frozen=True):

@@ -59,9 +59,12 @@ def draft(opened: OpenJob, inventory: Inventory, model: ModelIdentity, served_as
     job, old = opened.job, inventory.plan
     if old and old.pin and not inventory.is_finished and opened.source.stay_at(old.pin):
         log.info("%s isn't finished, so it stays at %s.", job.folder, old.pin)
+    if opened.source.schema:  # Such a source may take hours to count its rows.
+        _check_columns(opened, opened.source.schema, opened.source.schema)
     files, stamp = list_shards(opened, old), _engine_stamp(opened, inventory)
     previewed = {other.job.destination for other in opened.upstream if other.job.preview}
-    require_whole(opened.inputs, set(job.source_urls) - previewed, (file.url for file in files))
+    urls = [*opened.source.files_read, *(file.url for file in files)]
+    require_whole(opened.inputs, set(job.source_urls) - previewed, urls)
     if not served_as and (as_it_is := migration.finished_plan(opened, inventory, files, model, stamp)):
         return PlannedJob(**vars(opened), plan=as_it_is, pending=())
     found = plan_shards(opened, files, old)
@@ -70,7 +73,7 @@ def draft(opened: OpenJob, inventory: Inventory, model: ModelIdentity, served_as
     formerly = None if served_as else migration.formerly(old, model)
     served_as = served_as or (old.fingerprint.get("served_as", "") if old else "")
     entries = model.entries | ({"served_as": served_as} if served_as else {})
-    carried = pa.schema([]) if empty else _check_columns(opened, found)
+    carried = pa.schema([]) if empty else _check_columns(opened, found.seen, found.schema)
     plan = Plan(
         reading=READING_VERSION,
         id=(plan_id := uuid.uuid4().hex),
@@ -87,9 +90,10 @@ def draft(opened: OpenJob, inventory: Inventory, model: ModelIdentity, served_as
         pin=opened.source.pin,
     )
     if not empty:
-        _check_first_rows(opened, plan)
         plan = replace(plan, verified=_digests(opened, inventory, plan), outdated=_outdated(opened, inventory))
     pending = inventory.pending(plan)
+    if pending and pending[0].name == next(iter(plan.parts)):
+        _check_first_rows(opened, plan)
     return PlannedJob(
         **vars(opened),
         plan=plan,
@@ -117,13 +121,13 @@ def _engine_stamp(opened: OpenJob, inventory: Inventory) -> str:
     return f"{current}-{uuid.uuid4().hex[:8]}"
 
 
-def _check_columns(opened: OpenJob, found: Listing) -> pa.Schema:
+def _check_columns(opened: OpenJob, seen: pa.Schema, read: pa.Schema) -> pa.Schema:
     """Return the columns to carry over. Names are checked against all that were seen, for the best suggestion."""
     for name in opened.job.keep_columns or ():
-        require_column(name, found.seen, "keep_columns")
-    mode = opened.mode(found.seen)
+        require_column(name, seen, "keep_columns")
+    mode = opened.mode(seen)
     mode.check_columns()
-    return ResultColumns(opened.job, mode, found.schema).carried
+    return ResultColumns(opened.job, mode, read).carried
 
 
 def _check_first_rows(opened: OpenJob, plan: Plan) -> None:

@@ -16,11 +16,11 @@ import msgspec
 
 from airflow_llm_provider.checkpoint.plan import Plan, model_digest, short_hash
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
-from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models import weights
 from airflow_llm_provider.models.hashing import is_needed
 from airflow_llm_provider.runtimes import RUNTIMES, Deployment
+from airflow_llm_provider.runtimes.base import Servable
 from airflow_llm_provider.storage import normalise
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -139,7 +139,7 @@ def identify(deployment: Deployment, earlier: Iterable[Plan] = (), loaded: Loade
     return ModelIdentity(deployment, {name: one for name, one in files.items() if one}, hashes, unseen, stamps)
 
 
-def local_stamps(engine: Engine) -> str:
+def local_stamps(engine: Servable) -> str:
     """Stamp those of the engine's files that are on this worker."""
     names = {str(engine.model), *engine.further_models(), *filter(is_file_or_model, words_of_options(engine))}
     stamps = []
@@ -152,7 +152,7 @@ def local_stamps(engine: Engine) -> str:
     return short_hash(stamps)
 
 
-def words_of_options(engine: Engine) -> set[str]:
+def words_of_options(engine: Servable) -> set[str]:
     options = [value for name, value in engine.identity().items() if name not in ("kind", "model")]
     return set(_WORDS.findall(repr(options)))
 

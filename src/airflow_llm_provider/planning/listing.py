@@ -1,5 +1,6 @@
 """Lists the source, gives each shard its number and its parts, and finds the schema."""
 
+import contextlib
 import dataclasses
 import itertools
 import zlib
@@ -12,8 +13,10 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.checkpoint.destination import COPIES
 from airflow_llm_provider.checkpoint.plan import PART_NAME, READING_VERSION, Plan, PlannedShard
-from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from airflow_llm_provider.job import Job
+from airflow_llm_provider.modes.base import Prepared
+from airflow_llm_provider.modes.prompts.batch_file import is_batch_file
 from airflow_llm_provider.modes.prompts.reader import columns_read
 from airflow_llm_provider.planning import sizes
 from airflow_llm_provider.planning.opened import OpenJob
@@ -24,6 +27,8 @@ from airflow_llm_provider.sources.columns import folded, only_columns
 from airflow_llm_provider.sources.files import is_json
 from airflow_llm_provider.sources.schemas import check_fits, unify
 from airflow_llm_provider.threads import in_parallel
+
+_SHARDS_SAMPLED, _ROWS_SAMPLED = 8, 500
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,11 @@ class _Described:
     rows: int
     spans: Sequence[Span]
     gaps: tuple[int, ...]
+    contents: bytes
 
 
 def list_shards(opened: OpenJob, previous: Plan | None) -> list[Shard]:
+    opened.source.recall([shard.source_shard() for shard in previous.shards] if previous else [])
     # A glob can reach into the destination.
     found = [file for file in opened.source.shards() if not _is_result(file, opened.job)]
     return _named_as_before(found, previous.shards if previous else ())
@@ -77,7 +84,8 @@ def plan_shards(opened: OpenJob, files: list[Shard], previous: Plan | None) -> L
         schema, seen = (with_as_written(some, only_columns(some, columns_read(job)).names) for some in (schema, seen))
 
     rows = {file.name: (layouts.get(file.name) or known[file.name]).rows for file in files}
-    rows_wanted, answer_bytes = sizes.rows_wanted(sum(rows.values()) * job.samples), job.make_mode().answer_bytes
+    rows_wanted = sizes.rows_wanted(sum(rows.values()) * job.samples)
+    answer_bytes = _answer_bytes(opened, schema, [file for file in files if file.name in filled])
     numbers = itertools.count(previous.next_number if previous else 0)
     shards, left = [], job.preview or sum(rows.values())
     for file in files:
@@ -88,10 +96,24 @@ def plan_shards(opened: OpenJob, files: list[Shard], previous: Plan | None) -> L
             part_rows, cuts = divide(layouts[file.name].spans, old, rows_wanted, answer_bytes, job.samples)
         number = old.number if old else next(numbers)
         shard = PlannedShard(number, file.name, file.url, file.size, file.stamp, count, part_rows)
-        shards.append(replace(shard, cuts=cuts, read_as=file.read_as, gaps=(layout or known[file.name]).gaps))
+        found = layout or known[file.name]
+        shards.append(replace(shard, cuts=cuts, read_as=file.read_as, gaps=found.gaps, contents=found.contents))
         left -= count
     shards.sort(key=lambda shard: shard.number)
     return Listing(shards, next(numbers), schema, wanted, seen)
+
+
+def _answer_bytes(opened: OpenJob, schema: pa.Schema, files: Sequence[Shard]) -> int:
+    """Say how large an answer may be. Where rows bring their own sampling, some rows from all over show that."""
+    mode = opened.mode(schema)
+    most = mode.answer_bytes
+    if opened.job.sampling_column or is_batch_file(opened.job, schema):
+        with contextlib.suppress(InvalidJob):  # The check of the columns says it better.
+            for file in files[:: len(files) // _SHARDS_SAMPLED + 1]:
+                for batch in itertools.islice(opened.source.read(file, schema, stop=_ROWS_SAMPLED), 1):
+                    rows = [mode.prepare(row)[0] for row in mode.rows(pa.Table.from_batches([batch]))]
+                    most = max([most, *(row.requests[0].reply_bytes for row in rows if isinstance(row, Prepared))])
+    return most
 
 
 def _is_result(file: Shard, job: Job) -> bool:
@@ -125,11 +147,12 @@ def _describe(opened: OpenJob, files: list[Shard]) -> Iterator[tuple[str, _Descr
 
     def describe(file: Shard) -> tuple[Shard, Layout, tuple[int, ...]]:
         layout = opened.source.describe(file)
-        return file, layout, _gaps(opened.source, file, layout.schema)
+        return file, layout, _gaps(opened.source, dataclasses.replace(file, contents=layout.contents), layout.schema)
 
     for file, layout, gaps in in_parallel(describe, files, width=1 if preview else 8):
         packed = zlib.compress(layout.schema.serialize(), 1)
-        yield file.name, _Described(distinct.setdefault(packed, packed), layout.rows, layout.spans, gaps)
+        packed = distinct.setdefault(packed, packed)
+        yield file.name, _Described(packed, layout.rows, layout.spans, gaps, layout.contents)
         if preview and (rows := rows + layout.rows) >= preview:
             return
 

@@ -65,15 +65,13 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
             scratch_only=not writes,
             first_rows=job.preview,
             tokenizer=Deployment(job.engine, logins, job.engine.revision).endpoint(),
+            previews={other.job.destination: other.job.folder for other in others if other.job.preview},
         )
-        # A preview reads the previews of the jobs before it.
-        previews = {other.job.destination: other.job.folder for other in others if other.job.preview}
-        given = [previews.get(url, url) for url in job.source] if isinstance(job.source, list) else job.source
         opened[number] = OpenJob(
             job=job,
             logins=logins,
             run=run,
-            source=open_source(given, surroundings),
+            source=open_source(job.source, surroundings),
             destination=Destination(outputs, job.folder),
             inputs=inputs,
             outputs=outputs,

@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from airflow_llm_provider.checkpoint.plan import Part, Plan, row_id, short_hash
 from airflow_llm_provider.errors import StorageError
-from airflow_llm_provider.modes.base import Mode, Prepared
+from airflow_llm_provider.modes.base import SKIPPED, Mode, Prepared
 from airflow_llm_provider.modes.prompts.reader import Row
 from airflow_llm_provider.planning.sizes import SLICE_BYTES
 from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.sources.base import Source
+from airflow_llm_provider.sources.roles import problems
 from airflow_llm_provider.sources.tables import digest
-from airflow_llm_provider.types import Answer
+from airflow_llm_provider.types import Answer, RowError
 
 Slice = list[Prepared | Answer]
 
@@ -112,10 +113,10 @@ def render_part(
     rows: Slice = []
     names_files = False
     encoded, kept_bytes = bytearray(), table.nbytes // len(table)
-    for number, row in enumerate(mode.rows(table), 1):
+    for number, (row, problem) in enumerate(zip(mode.rows(table), problems(table), strict=True), 1):
         if watched:
             mode.rendering = row_id(part.shard.name, part.start + number - 1)
-        samples = mode.prepare(row)
+        samples = mode.prepare(row) if problem is None else [_unasked(problem)] * mode.job.samples
         mode.rendering = None
         if isinstance(first := samples[0], Prepared) and first.requests:
             names_files = names_files or not first.direct
@@ -134,6 +135,10 @@ def render_part(
         of_requests.update(short_hash(plan.prompt).encode())
     of_rows = short_hash([part.shard.name, part.start, digest(table)])
     return RenderedPart(part, table, rendered, of_rows, of_requests.hexdigest()[:24], mode if names_files else None)
+
+
+def _unasked(problem: str) -> Answer:
+    return Answer(error=RowError("invalid_input", problem)) if problem else SKIPPED
 
 
 def _plain(row: Prepared | Answer) -> object:

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 
+from airflow_llm_provider.checkpoint.batches import Batches
 from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.planning.caches import Caches
 from airflow_llm_provider.planning.foresight import foresee
 from airflow_llm_provider.planning.planned import PlannedJob
-from airflow_llm_provider.threads import first_of
+from airflow_llm_provider.runtimes.batch import BatchAPI
+from airflow_llm_provider.threads import first_of, off_loop
 
 # A gateway may spread its requests over deployments of one model that have different names.
 _MOST_PROBES = 8
@@ -43,6 +45,9 @@ def names_in_doubt(planned: PlannedJob, in_results: set[str], caches: Caches) ->
 
 async def served_names(planned: PlannedJob, expected: Collection[str]) -> frozenset[str]:
     """Ask the server for its model's name, with requests that hold no row, until it has given all that are expected."""
+    if isinstance(planned.job.engine.runtime, BatchAPI) and not planned.job.preview:
+        # A batch deployment takes no live request. Its replies say the name, before any of them joins the results.
+        return (await off_loop(Batches, planned.destination)).served_names()
     mode, names = planned.new_mode(), set[str]()
 
     async def ask() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from airflow_llm_provider.component import Component
 from airflow_llm_provider.errors import InvalidJob
@@ -21,9 +21,6 @@ from airflow_llm_provider.runtimes.local.installation import CLOSE_IT
 from airflow_llm_provider.runtimes.replica import Replica, Served
 from airflow_llm_provider.storage import normalise
 from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Placement
-
-if TYPE_CHECKING:
-    from airflow_llm_provider.engines import Engine
 
 #: What messages call the machine that runs the task.
 WORKER = "this worker"
@@ -78,7 +75,7 @@ class Servable(Served, Protocol):
 class Deployment:
     """What a runtime is asked to serve."""
 
-    engine: Engine
+    engine: Servable
     #: The Connections that the engine and its runtime name, by their ids.
     logins: Mapping[str, Login]
     #: What ``Runtime.identify`` said of the model. For a model on the Hub, this is the commit to load.
@@ -170,7 +167,7 @@ class Runtime(Component, ABC):
         The replicas have been stopped when the block ends, which is the time to give their places back.
         """
 
-    def check(self, engine: Engine) -> None:
+    def check(self, engine: Servable) -> None:
         """Refuse options that can't work. This contacts nothing, and may be called on another machine."""
         if not engine.accelerators:
             raise InvalidJob(f"{engine.name} can't be started. Give it runtime=Remote(url=...) or Remote(conn_id=...).")

@@ -57,7 +57,7 @@ class Docker(Runtime):
         return worker_replicas(deployment, self.installation(deployment))
 
     def check(self, engine: Servable) -> None:
-        super().check(engine)  # type: ignore[arg-type]
+        super().check(engine)
         if not (self.image or engine.images):
             raise InvalidJob(f"There is no default image for this {engine.name}. Name one in Docker(image=...).")
 

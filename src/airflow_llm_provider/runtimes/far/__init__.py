@@ -33,7 +33,7 @@ class FarRuntime(Runtime):
     trusted_network: bool = False
 
     def check(self, engine: Servable) -> None:
-        super().check(engine)  # type: ignore[arg-type]
+        super().check(engine)
         self.check_timeouts()
 
     def check_timeouts(self) -> None:

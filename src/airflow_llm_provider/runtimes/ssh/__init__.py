@@ -44,7 +44,7 @@ class SSH(FarRuntime):
         if type(self.runtime) not in (Process, Docker):
             raise InvalidJob(f"The runtime on an SSH host is Process(...) or Docker(...), not {self.runtime.kind}.")
         self.check_timeouts()
-        self.runtime.check(engine)  # type: ignore[arg-type]
+        self.runtime.check(engine)
         if not (self.hosts and all(self.hosts)) or len(set(self.hosts)) < len(self.hosts):
             raise InvalidJob("ssh_conn_id must name a Connection, or a list of different ones.")
         if isinstance(engine.replicas, int) and engine.replicas < len(self.hosts):
