@@ -8,9 +8,12 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from deltalake import DeltaTable
+from pyiceberg.transforms import DayTransform
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob
-from tests.support.tables import KINDS, Sqlite, connected, run_publish
+from tests.support import lakes
+from tests.support.tables import KINDS, DeltaLake, IcebergLake, Sqlite, connected, run_publish
 
 
 @pytest.fixture(params=KINDS)
@@ -80,6 +83,11 @@ class TestEveryTable:
             assert "7654321" not in f"{caught.value} {caught.value.__cause__} {caplog.text}"
         assert target.rows() == [{"id": 1, "label": "a", "stars": 5}]
 
+    def test_a_first_night_on_which_every_row_failed_makes_an_empty_table(self, target):
+        target.name = "parts"  # DuckDB could take this for a variable of ours.
+        assert target.publish(labels([1], [None]), failed=[0]) == {"failed": 1}
+        assert target.publish(labels([1], "a")) == {"inserted": 1}
+
     def test_a_users_table_keeps_its_other_columns(self, target):
         target.make(labels([1, 2, 3], "abc", note=list("xxy")))
         rows = {"ID": [2, 4], "llm_parsed": [{"label": "B"}, {"label": "d"}]}
@@ -131,3 +139,41 @@ class TestEveryTable:
         preview = (target.folder / "night-1").rename(target.folder / "_preview")
         assert run_publish(arguments | {"results": preview})["preview"]
         assert target.rows() == []
+
+
+def test_changes_too_large_for_a_delta_merge_are_streamed(tmp_path):
+    target, long = DeltaLake(tmp_path), "x" * (1 << 20)
+    target.make(labels([0, 1, 2], "abc", note=list("xxy")))
+    assert target.publish(labels(range(3, 53), [long] * 50)) == {"inserted": 50}
+    night = labels(range(1, 54), ["b", *[f"{long}!"] * 52])
+    assert target.publish(night, delete_missing=True) == {"inserted": 1, "updated": 51, "unchanged": 1, "deleted": 1}
+    table = DeltaTable(target.to.url)
+    assert [commit["operationParameters"]["mode"] for commit in table.history(2)] == ["Overwrite", "Append"]
+    assert table.metadata().partition_columns == ["note"]
+    found = {row["id"]: (len(row["label"]), row["note"]) for row in target.rows()}
+    assert found == dict.fromkeys(range(3, 54), (len(long) + 1, None)) | {1: (1, "x"), 2: (len(long) + 1, "y")}
+
+
+def test_a_delta_tables_constraint_is_kept_without_showing_the_row(tmp_path):
+    (target := DeltaLake(tmp_path)).make(labels([1], "a", note=["x"]))
+    DeltaTable(target.to.url).alter.add_constraint({"short": "label < 'c'"})
+    with pytest.raises(InvalidInput, match="breaks a constraint") as caught:
+        target.publish(labels([1], ["private"]))
+    assert "private" not in str(caught.value)
+    assert target.values() == {1: "a"}
+
+
+def test_an_iceberg_table_gets_one_snapshot_and_keeps_its_other_files_and_its_deletes(tmp_path, monkeypatch):
+    target = connected(IcebergLake(tmp_path), monkeypatch)
+    rows = pa.table(labels([1, 2, 3], "abc", time=[dt.datetime(2026, 3, 1)] * 3))
+    table = target.catalog.create_table("shop.labels", rows.schema)
+    table.update_spec().add_field("time", DayTransform(), "day").commit()
+    table.append(rows)
+    lakes.delete_by_file(table, [0])
+    table.append(pa.table(labels([4], "d", time=[dt.datetime(2026, 3, 2)])))
+    other, snapshots = next(tmp_path.rglob("day=2026-03-02/*")), len(table.snapshots())
+    for counts in ({"updated": 1}, {"unchanged": 1}):
+        assert target.publish(labels([2], "B", time=[dt.datetime(2026, 3, 3)])) == counts
+    assert target.values() == {2: "B", 3: "c", 4: "d"}
+    assert len(table.refresh().snapshots()) == snapshots + 1
+    assert f"file://{other}" in {task.file.file_path for task in table.scan().plan_files()}

@@ -255,7 +255,7 @@ def test_the_example_labels_two_nights_on_a_real_scheduler(target, bench):
         target.execute(f"update tickets set body = {ticket('other')}, updated_at = '2026-03-02' where id = 7")
         bench.fake.forget()
         summary = labelled("2026-03-02")
-        (asset,) = airflow.api("GET", "/assets")["assets"]
+        asset, _ = airflow.api("GET", "/assets/events")["asset_events"]
     assert (len(bench.fake.prompts), summary["updated"], summary["unchanged"]) == (1, 1, 99)
     assert target.execute("select id, label from ticket_labels where label <> 'billing'") == [(7, "other")]
     assert asset["uri"] == "postgres://127.0.0.1:{port}/{schema}/public/ticket_labels".format(**target.connection)

@@ -1,11 +1,12 @@
 """A Delta Lake table. deltalake is given only the rows that change, and commits them onto the version that was read."""
 
+import itertools
 import re
-from collections.abc import Iterator
 
 import duckdb
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, write_deltalake
+from deltalake.exceptions import DeltaProtocolError, SchemaMismatchError
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, StorageError
 from airflow_llm_provider.publish.lake import LakeTable
@@ -13,10 +14,13 @@ from airflow_llm_provider.publish.merge import Counts, Merge
 from airflow_llm_provider.publish.table import Overtaken
 from airflow_llm_provider.redaction import Redactor, has_secret_name
 from airflow_llm_provider.sources.lake.delta import open_delta
+from airflow_llm_provider.sources.schemas import plain_schema
 from airflow_llm_provider.storage import Storage, join
 
 #: A first publish that was killed leaves these: data files, and a first commit that isn't in its place yet.
 _LEFT_BEHIND = re.compile(r"part-\d+-[0-9a-f-]{36}-c\d+[\w.]*\.parquet(#\d+)?|_delta_log/[^/]*(\.tmp|#\d+)")
+#: deltalake's merge holds all the changes in memory, several times over. Beyond this, the table is streamed instead.
+_MERGED_BYTES = 48 << 20
 
 
 class DeltaLakeTable(LakeTable):
@@ -35,13 +39,15 @@ class DeltaLakeTable(LakeTable):
         only_first = CommitProperties(max_commit_retries=0)
         try:
             if self._snapshot is None:
-                write_deltalake(url, self._reader(merge), storage_options=options, commit_properties=only_first)
+                schema = pa.schema(pa.field(each.name, each.arrow, not each.required) for each in merge.columns)
+                rows = pa.RecordBatchReader.from_batches(schema, self._inserted(merge, schema, {}))
+                write_deltalake(url, rows, storage_options=options, commit_properties=only_first)
                 return
             table = DeltaTable(url, self._snapshot.pin.snapshot, options)
-            if counts.updated or counts.deleted or len(merge.columns) < len(self._snapshot.schema):
+            if self._bytes_of(sum(counts)) <= _MERGED_BYTES:
                 self._merge_into(table, merge, only_first)
             else:
-                write_deltalake(table, self._reader(merge), mode="append", commit_properties=only_first)
+                self._stream_into(table, merge, bool(counts.updated or counts.deleted), only_first)
         except Exception as error:  # deltalake raises the base class for some of its errors.
             if self._has_moved_on():
                 raise Overtaken(f"Another writer kept changing {self.name}. Publish again when it has done.") from None
@@ -51,7 +57,7 @@ class DeltaLakeTable(LakeTable):
                 raise InvalidInput(
                     f"A row breaks a constraint of {self.name}, or leaves a required column out. Nothing was written."
                 ) from None
-            failure = StorageError if isinstance(error, OSError) else InvalidJob
+            failure = InvalidJob if isinstance(error, DeltaProtocolError | SchemaMismatchError) else StorageError
             raise failure(f"deltalake can't write {self.name}: {' '.join(said.split())[:500]}") from None
 
     def _has_moved_on(self) -> bool:
@@ -68,11 +74,13 @@ class DeltaLakeTable(LakeTable):
         merger = table.merge(source, match, "s", "t", commit_properties=properties)
         merger.when_matched_delete("s.gone").when_matched_update(values).when_not_matched_insert(values).execute()
 
-    def _reader(self, merge: Merge) -> pa.RecordBatchReader:
-        schema = pa.schema(pa.field(each.name, each.arrow, not each.required) for each in merge.columns)
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            for own, _ in self._changes(merge, ""):
-                yield pa.record_batch(list(own.values()), schema)
-
-        return pa.RecordBatchReader.from_batches(schema, batches())
+    def _stream_into(self, table: DeltaTable, merge: Merge, rewrite: bool, properties: CommitProperties) -> None:
+        assert self._snapshot
+        schema = plain_schema(self._snapshot.schema, self.name)
+        files = range(len(self._files) if rewrite else 0)
+        rewritten = (batch for file in files for batch in self._rewritten(file, merge, schema))
+        rows = pa.RecordBatchReader.from_batches(schema, itertools.chain(rewritten, self._inserted(merge, schema, {})))
+        if rewrite:
+            write_deltalake(table, rows, mode="overwrite", commit_properties=properties)
+        else:
+            write_deltalake(table, rows, mode="append", commit_properties=properties)

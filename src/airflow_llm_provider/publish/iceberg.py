@@ -8,10 +8,10 @@ import itertools
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import duckdb
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyiceberg.exceptions import (
     CommitFailedException,
     NoSuchNamespaceError,
@@ -23,12 +23,11 @@ from pyiceberg.io.pyarrow import _dataframe_to_data_files, _pyarrow_to_schema_wi
 from pyiceberg.schema import Schema, assign_fresh_schema_ids
 from pyiceberg.table import Table, TableProperties, Transaction
 
-from airflow_llm_provider.errors import InvalidInput
+from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.publish.iceberg_io import WritingIO
 from airflow_llm_provider.publish.lake import LakeTable
 from airflow_llm_provider.publish.merge import Counts, Merge
 from airflow_llm_provider.publish.table import Overtaken
-from airflow_llm_provider.publish.values import fit
 from airflow_llm_provider.sources.lake.iceberg import snapshot_of
 from airflow_llm_provider.sources.lake.iceberg_catalog import catalog_errors, open_catalog, storage_url
 from airflow_llm_provider.sources.schemas import plain_schema
@@ -54,7 +53,8 @@ class IcebergTable(LakeTable):
         with catalog_errors(self._identifier, self._login):
             try:
                 transaction = self._continued(self._table) if self._table else self._created(merge)
-                self._write(transaction, merge)
+                defaults = self._defaults(merge, transaction.table_metadata.schema()) if counts.inserted else {}
+                self._write(transaction, merge, defaults)
                 transaction.commit_transaction()
             except (CommitFailedException, ValidationException, TableAlreadyExistsError):
                 raise Overtaken(f"Another writer kept changing {self.name}. Publish again when it has done.") from None
@@ -72,16 +72,14 @@ class IcebergTable(LakeTable):
         self._catalog.create_namespace_if_not_exists(self._catalog.namespace_from(self._identifier))
         return self._catalog.create_table_transaction(self._identifier, schema)
 
-    def _write(self, transaction: Transaction, merge: Merge) -> None:
+    def _write(self, transaction: Transaction, merge: Merge, defaults: dict[str, Any]) -> None:
         metadata, io = transaction.table_metadata, transaction._table.io
         stored = schema_to_pyarrow(metadata.schema(), include_field_ids=False)
         schema = plain_schema(stored, self.name)
         touched = [file for (file,) in self.ask("select distinct file from changes where file is not null")]
         urls = {self._files[file].url for file in touched}
-        batches = itertools.chain(
-            self._inserted(merge, metadata.schema(), schema),
-            *(self._rewritten(file, merge, schema) for file in touched),
-        )
+        rewritten = (batch for file in touched for batch in self._rewritten(file, merge, schema))
+        batches = itertools.chain(rewritten, self._inserted(merge, schema, defaults))
         update, run, numbers = transaction.update_snapshot(), uuid.uuid4(), itertools.count()
         with update.overwrite() if touched else update.fast_append() as snapshot:
             for task in self._table.scan().plan_files() if self._table and touched else ():
@@ -91,27 +89,13 @@ class IcebergTable(LakeTable):
                 for file in _dataframe_to_data_files(metadata, rows.cast(stored), io, run, numbers):
                     snapshot.append_data_file(file)
 
-    def _inserted(self, merge: Merge, declared: Schema, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        for own, _ in self._changes(merge, "where file is null"):
-            rows = len(next(iter(own.values())))
-            for field, column in zip(declared.fields, schema, strict=True):
-                if field.name not in own:
-                    if field.required and field.write_default is None:
-                        raise InvalidInput(f"{self.name} requires the column {field.name!r}. Name it in columns.")
-                    own[field.name] = pa.repeat(pa.scalar(field.write_default, column.type), rows)
-            yield pa.record_batch([fit(own[column.name], column.type) for column in schema], schema)
-
-    def _rewritten(self, file: int, merge: Merge, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """Yield the rows that a data file is to have. A changed row keeps the columns that aren't published."""
-        for first, batch in self._rows_of(file, schema):
-            clauses = f"where file = {file} and position >= {first} and position < {first + len(batch)}"
-            kept = set(range(len(batch)))
-            for own, (positions, gone) in self._changes(merge, clauses, f"position - {first}", "gone"):
-                kept.difference_update(positions.to_pylist())
-                old = batch.take(positions)
-                new = pa.record_batch([own.get(name, old[name]) for name in schema.names], schema)
-                yield new.filter(pc.invert(gone))
-            yield batch.take(pa.array(sorted(kept), pa.int64()))
+    def _defaults(self, merge: Merge, schema: Schema) -> dict[str, Any]:
+        """Return what a new row has in the columns that aren't published."""
+        others = [field for field in schema.fields if all(field.name != each.name for each in merge.columns)]
+        for field in others:
+            if field.required and field.write_default is None:
+                raise InvalidJob(f"A new row of {self.name} needs the column {field.name!r}. Name it in columns.")
+        return {field.name: field.write_default for field in others}
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +13,20 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_llm_provider.publish.duck import insert, type_of
 from airflow_llm_provider.publish.merge import STAGE, Column, Counts, Merge
 from airflow_llm_provider.publish.table import Table, fitted
 from airflow_llm_provider.publish.values import fit, storable
+from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.lake.snapshot import Snapshot
 from airflow_llm_provider.sources.schemas import plain
 
 _SPILL = "airflow-llm-publish-"
+#: DuckDB works on this many rows at once, however large they are.
 _BATCH_ROWS = 2048
+_MEMORY = 256 << 20
 
 
 @contextmanager
@@ -32,7 +36,7 @@ def scratch_database() -> Iterator[duckdb.DuckDBPyConnection]:
         with suppress(OSError), _locked(left.parent):
             shutil.rmtree(left.parent)
     with tempfile.TemporaryDirectory(prefix=_SPILL) as folder, _locked(Path(folder)):
-        settings: dict[str, Any] = {"memory_limit": "256MB", "threads": 2, "temp_directory": f"{folder}/spill"}
+        settings: dict[str, Any] = {"threads": 2, "temp_directory": f"{folder}/spill"}
         with closing(duckdb.connect(":memory:", config=settings | {"preserve_insertion_order": False})) as database:
             yield database.execute("set timezone = 'UTC'; set enable_progress_bar = false")
 
@@ -54,6 +58,7 @@ class LakeTable(Table):
         self, scratch: duckdb.DuckDBPyConnection, name: str, schema: pa.Schema | None, snapshot: Snapshot | None
     ) -> None:
         self._scratch, self.name, self._snapshot = scratch, name, snapshot
+        self._staged_rows, self._staged_bytes, self._memory = 0, 0, _MEMORY
         self._files = snapshot.shards() if snapshot else []
         self.columns = schema and [self._column(each.name, plain(each.type), not each.nullable) for each in schema]
 
@@ -75,6 +80,10 @@ class LakeTable(Table):
         return self._scratch.execute(statement).fetchall()
 
     def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
+        self._staged_rows += len(batch)
+        self._staged_bytes += batch.nbytes
+        self._memory = max(self._memory, 8 * self._bytes_of(_BATCH_ROWS))
+        self.ask(f"set memory_limit = '{self._memory}B'")
         insert(self._scratch, STAGE, fitted(batch, merge))
 
     def merge(self, merge: Merge) -> Counts:
@@ -95,6 +104,10 @@ class LakeTable(Table):
         if rows or self.columns is None:
             self._commit(merge, counts)
         return counts
+
+    def _bytes_of(self, rows: int) -> int:
+        """Estimate the size of so many staged rows."""
+        return self._staged_bytes * rows // self._staged_rows
 
     def _load_present(self, merge: Merge) -> None:
         self.ask(f"create table present as select {merge.staged}, 0 as file, place as position from {STAGE} s limit 0")
@@ -118,8 +131,28 @@ class LakeTable(Table):
     ) -> Iterator[tuple[dict[str, pa.Array], list[pa.Array]]]:
         """Yield the published columns of some changes by their names, and these other columns of theirs."""
         query = f"select {', '.join([merge.staged, *others])} from changes s {clauses}"
+        rows = max(1, min(_BATCH_ROWS, limits.BATCH_BYTES // (self._bytes_of(1) + 1)))
         with closing(self._scratch.cursor()) as cursor:
-            batches: Any = cursor.execute("set timezone = 'UTC'").sql(query).to_arrow_reader(_BATCH_ROWS)
+            batches: Any = cursor.execute("set timezone = 'UTC'").sql(query).to_arrow_reader(rows)
             for batch in batches:
                 arrays = batch.columns
                 yield {each.name: fit(arrays.pop(0), each.arrow) for each in merge.columns}, arrays
+
+    def _inserted(self, merge: Merge, schema: pa.Schema, defaults: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
+        """Yield the new rows, with all the table's columns."""
+        for own, (gone,) in self._changes(merge, "where file is null", "gone"):
+            others = (each for each in schema if each.name not in own)
+            own |= {each.name: pa.repeat(pa.scalar(defaults.get(each.name), each.type), len(gone)) for each in others}
+            yield pa.record_batch([own[name] for name in schema.names], schema)
+
+    def _rewritten(self, file: int, merge: Merge, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """Yield the rows that a data file is to have. A changed row keeps the columns that aren't published."""
+        for first, batch in self._rows_of(file, schema):
+            clauses = f"where file = {file} and position >= {first} and position < {first + len(batch)}"
+            kept = set(range(len(batch)))
+            for own, (positions, gone) in self._changes(merge, clauses, f"position - {first}", "gone"):
+                kept.difference_update(positions.to_pylist())
+                old = batch.take(positions)
+                new = pa.record_batch([own.get(name, old[name]) for name in schema.names], schema)
+                yield new.filter(pc.invert(gone))
+            yield batch.take(pa.array(sorted(kept), pa.int64()))

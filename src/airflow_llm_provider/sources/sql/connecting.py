@@ -57,7 +57,9 @@ def _duckdb(login: Login, read_only: bool) -> Any:
             waited = True
             time.sleep(0.2)
         else:
-            return connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
+            return connection.execute(
+                "set timezone = 'UTC'; set enable_progress_bar = false; set python_enable_replacements = false"
+            )
 
 
 @contextmanager
