@@ -1,6 +1,6 @@
 """A job: the options of the inference, with where the rows come from and where the answers go."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -59,6 +59,7 @@ class Job(InferenceOptions):
     on_pause: Annotated[Literal["fail", "skip"], Mark.NEUTRAL] = "fail"
 
     _name: str | None = None
+    _rank_of: Callable[[str], int] | None = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -80,6 +81,15 @@ class Job(InferenceOptions):
 
     def named(self, name: str | None) -> Self:
         self._name = name
+        return self
+
+    @property
+    def rank_of(self) -> Callable[[str], int] | None:
+        """Gives a row's id its rank, if rows have one. Those of the highest rank are sent first."""
+        return self._rank_of
+
+    def ranked(self, rank_of: Callable[[str], int]) -> Self:
+        self._rank_of = rank_of
         return self
 
     @property
