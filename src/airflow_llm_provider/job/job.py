@@ -14,7 +14,7 @@ from pydantic import (
 
 from airflow_llm_provider import storage
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.job.limits import checked_time
+from airflow_llm_provider.job.limits import check_cost_budget, checked_time
 from airflow_llm_provider.job.options import InferenceOptions, Mark, Names
 from airflow_llm_provider.sources.csv_options import CsvArgument
 from airflow_llm_provider.sources.spec import SourceSpec, location, parse_source, urls_of
@@ -56,6 +56,7 @@ class Job(InferenceOptions):
     answer_cache_days: Annotated[int, Mark.NEUTRAL] = Field(30, ge=1, le=36_500)
     pause_at: Annotated[Annotated[str, PlainValidator(checked_time)] | None, Mark.NEUTRAL] = None
     token_budget: Annotated[int | None, Mark.NEUTRAL] = Field(None, ge=1)
+    cost_budget: Annotated[float | None, Mark.NEUTRAL] = Field(None, gt=0, allow_inf_nan=False)
     on_pause: Annotated[Literal["fail", "skip"], Mark.NEUTRAL] = "fail"
 
     _name: str | None = None
@@ -117,6 +118,12 @@ class Job(InferenceOptions):
             described["steps" if self.steps else "prompt"] = f"function {name}"
         plain: dict[str, Any] = msgspec.to_builtins(described, enc_hook=str, str_keys=True)
         return plain
+
+    @model_validator(mode="after")
+    def _has_a_price(self) -> Self:
+        if self.cost_budget:
+            check_cost_budget(self.engine)
+        return self
 
     @model_validator(mode="after")
     def _results_are_not_input(self) -> Self:

@@ -3,10 +3,26 @@
 import re
 from datetime import UTC, datetime, time, timedelta, tzinfo
 
+from airflow_llm_provider.engines import Engine
+from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.runtimes import Remote
+
 #: These arguments hold for all of a task's jobs together.
-LIMITS = ("pause_at", "token_budget", "on_pause")
+LIMITS = ("pause_at", "token_budget", "cost_budget", "on_pause")
 
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d)?")
+
+
+def check_cost_budget(engine: Engine) -> None:
+    """Refuse a budget that nothing would ever count against."""
+    priced = {name for name, value in (engine.price or {}).items() if value} - {"batch_discount"}
+    if not priced:
+        raise InvalidJob('cost_budget needs the engine to have a price, such as price={"input": 0.4, "output": 1.6}.')
+    if priced == {"accelerator_hour"} and isinstance(engine.runtime, Remote):
+        raise InvalidJob(
+            "cost_budget would never be reached, since a server that is running already counts no accelerator-hours. "
+            "Give the engine a price for input and output."
+        )
 
 
 def checked_time(value: object) -> str:

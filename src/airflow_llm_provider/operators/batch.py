@@ -96,6 +96,7 @@ class BatchInferenceOperator(ProviderOperator):
     :param answer_cache_days: The cache may remove an answer that no run has used for this long (30).
     :param pause_at: An ISO time, or a time of day such as ``"06:00"``, at which a run with rows left pauses.
     :param token_budget: The most tokens that all tries and workers of a Dag run may pay for before it pauses.
+    :param cost_budget: The same in money, by the engine's ``price``.
     :param on_pause: What becomes of a task that pauses: ``fail`` (the default), with no retry, or ``skip``.
     :param jobs: Several jobs on one load of the model, each a mapping of these arguments over the task's own.
         It is a list of them, or a mapping from their names, and the XCom has the same shape.
@@ -145,6 +146,7 @@ class BatchInferenceOperator(ProviderOperator):
         answer_cache_days: int | str | None = None,
         pause_at: str | datetime | None = None,
         token_budget: int | str | None = None,
+        cost_budget: float | str | None = None,
         on_pause: str | None = None,
         jobs: Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None = None,
         **kwargs: Any,
