@@ -128,10 +128,10 @@ def test_the_reference_and_the_job_have_the_same_arguments():
     [
         (
             "engines",
-            "AzureML Engine FastDeploy JetStream LlamaCpp MII OpenAICompatible SGLang TGI Transformers VLLM "
+            "Anthropic AzureML Engine FastDeploy JetStream LlamaCpp MII OpenAICompatible SGLang TGI Transformers VLLM "
             "CHANGES_ANSWERS HttpClient",
         ),
-        ("runtimes", "Deployment Docker Kubernetes Process Remote Replica Runtime Slurm SSH"),
+        ("runtimes", "BatchAPI Deployment Docker Kubernetes Process Remote Replica Runtime Slurm SSH"),
         ("operators", "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator PublishOperator"),
         ("hooks", "EngineHook Server StorageHook"),
         ("evals", "Eval evaluate"),
