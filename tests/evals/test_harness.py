@@ -9,6 +9,7 @@ import yaml
 
 from airflow_llm_provider.errors import InvalidJob
 from tests.support.clients import save_tokenizer
+from tests.support.jobs import MODEL
 from tests.support.suites import Nights, write_lines
 
 WORDS = ["a", "cat", "dog", "sat", "on", "the", "mat", "x", "y", "1", "22"]
@@ -162,3 +163,19 @@ def test_a_broken_task_file_is_not_passed_over_for_the_harness_s_own(nights, tmp
     (tmp_path / "gsm8k.yaml").write_text(f"task: gsm8k\ndoc_to_text: {text}")
     with pytest.raises(InvalidJob, match=r"gsm8k\.yaml can't be read"):
         nights.run(1, ["gsm8k"], include_path=tmp_path)
+
+
+def test_a_hosted_model_is_sent_four_stop_strings_and_its_text_is_cut_at_all_five(bench, tasks):
+    nights = Nights(bench.folder, None)
+    until = {"until": ["one", "two", "three", "four", "wer"]}
+    with bench.fake.remote() as url:
+        runtime = {"kind": "remote", "url": url}
+        nights.engine = {
+            "kind": "openai",
+            "model": MODEL,
+            "tokenizer": save_tokenizer(bench.folder),
+            "runtime": runtime,
+        }
+        nights.run(1, [{"task": "writing", "limit": 3, "gen_kwargs": until}], include_path=tasks)
+    assert [each["body"]["stop"] for each in bench.fake.lines("requests")] == [until["until"][:4]] * 3
+    assert [row["llm_response"] for row in nights.rows(1, "writing")] == ["ans"] * 3
