@@ -371,3 +371,12 @@ evaluate(Eval.parse({"results": "a", "destination": "b", "scorer": "f1"}))
         "airflow-llm-provider[evals]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("own", "verdict"),
+    [({"tolerance": 0.2}, "passed"), ({"tolerance": 0.2, "min_score": 0.9}, "below_minimum"), ({}, "regressed")],
+)
+def test_a_scorers_own_limits_override_the_evals(night, own, verdict):
+    night(1, rows())
+    assert night(2, rows(wrong=range(15)), scorer={"kind": "final_number", **own}, min_score=0.5)["verdict"] == verdict

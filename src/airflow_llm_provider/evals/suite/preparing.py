@@ -17,9 +17,8 @@ from airflow_llm_provider.evals.suite.spec import Entry, Planned, Suite, check_n
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.planning import check_jobs
 from airflow_llm_provider.runtimes import Deployment
+from airflow_llm_provider.sources.base import Source
 from airflow_llm_provider.sources.columns import find_column, require_column
-from airflow_llm_provider.sources.opening import Surroundings, open_source
-from airflow_llm_provider.sources.schemas import unify
 from airflow_llm_provider.sources.tables import read_table
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Login
@@ -88,7 +87,7 @@ def _check_jobs(suite: Suite, plan: list[Planned], logins: Mapping[str, Login]) 
         if not entry.harness:
             with naming(name):
                 _check_scoring(suite.eval(entry, name), job, draft.plan.schema, draft.plan.rows)
-                _check_rows(suite.eval(entry, name), job, logins)
+                _check_rows(suite.eval(entry, name), job, draft.source, draft.plan.schema)
 
 
 def _check_scoring(spec: Eval, job: Job, source: pa.Schema, rows: int) -> None:
@@ -103,7 +102,7 @@ def _check_scoring(spec: Eval, job: Job, source: pa.Schema, rows: int) -> None:
         raise InvalidJob(f"It has {rows * job.samples:,} rows, and an eval takes at most {MAX_ROWS:,}. Use a sample.")
 
 
-def _check_rows(spec: Eval, job: Job, logins: Mapping[str, Login]) -> None:
+def _check_rows(spec: Eval, job: Job, source: Source, schema: pa.Schema) -> None:
     """Read the columns of ids, groups and clusters, and refuse what the eval would refuse."""
     own = {
         name
@@ -112,9 +111,6 @@ def _check_rows(spec: Eval, job: Job, logins: Mapping[str, Login]) -> None:
     }
     if not own:
         return
-    storage = Storage(logins.get(job.source_conn_id or ""))
-    source = open_source(job.source, Surroundings(storage=storage, logins=logins, csv=job.csv, columns=own))
-    schema = unify((shard.name, source.describe(shard).schema) for shard in source.shards())
     table = read_table(source, [find_column(name, schema) or name.partition(".")[0] for name in own])
     roles = ColumnRoles(id=spec.id_column if spec.id_column in own else None)
     answers = Answers(table, roles, str(source))
