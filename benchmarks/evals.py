@@ -3,6 +3,7 @@
 suite        20 small tasks on the simulated engine, beside lm-evaluation-harness. It needs .venvs/harness.
 suite_alike  The same, but all tasks have the same stop strings, so that the harness asks them all at once.
 suite_real   The same as suite, on one real vLLM. It also needs .venvs/vllm and --gsm8k.
+second_night A suite with three rows for each slot and long-tailed answers, beside the best possible schedule.
 million      The time and memory of an eval of 1,000,000 rows with a baseline.
 """
 
@@ -16,7 +17,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import OURS, measure, simulated
+from benchmarks.harness import OURS, measure, simulated, stats
+from benchmarks.simulated import long_tailed
 from tests.support.real import CHAT_MODEL, real_vllm
 from tests.support.suites import harness_command, write_lines
 
@@ -99,6 +101,28 @@ def suite_real(folder, arguments):
         yield from race(folder, server.url, names, [64], server.api_key)
 
 
+def second_night(folder, arguments):
+    """No schedule ends before the longest answer does, or before the slots have written every token."""
+    token_seconds, prompts = 0.02, long_tailed(3 * arguments.slots)
+    lengths = [int(prompt.rpartition("[")[2][:-1]) for prompt in prompts]
+    best = token_seconds * max(*lengths, sum(lengths) / arguments.slots)
+    benchmarks = [
+        {"name": f"part{n}", "source": write_lines(folder / f"{n}.jsonl", [{"prompt": x} for x in prompts[n::4]])}
+        for n in range(4)
+    ]
+    for night in ("first", "second"):
+        with simulated(slots=arguments.slots, token_seconds=token_seconds) as url:
+            engine = {"kind": "vllm", "model": "simulated", "revision": "1", "runtime": {"kind": "remote", "url": url}}
+            suite = {"engine": engine, "benchmarks": benchmarks, "scorer": {"kind": "regex", "pattern": "word"}}
+            suite |= {"destination": f"{folder}/evals/{night}", "history": f"{folder}/evals"}
+            measure([CLI, "suite", write_lines(folder / "suite.json", [suite])])
+            found = stats(url)
+        assert found["rows"] == len(prompts)
+        late = 100 * ((found["last"] - found["first"]) / best - 1)
+        yield f"% later than the best schedule, {night} night", late
+    assert late <= 5, "The second night should end within 5% of the best schedule."
+
+
 def million(folder, arguments):
     draw, rows = random.Random(0), range(arguments.rows)
     question = "Question {}: a shop sells {} apples in the morning and twice as many later. How many in all?"
@@ -123,15 +147,16 @@ def million(folder, arguments):
 
 
 if __name__ == "__main__":
-    known = {work.__name__: work for work in (suite, suite_alike, suite_real, million)}
+    known = {work.__name__: work for work in (suite, suite_alike, suite_real, second_night, million)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+", choices=list(known))
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--slots", type=int, default=SLOTS, help="for second_night")
     arguments = parser.parse_args()
     if "suite_real" in arguments.names and not arguments.gsm8k:
         parser.error("suite_real needs --gsm8k")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             for measured, value in known[name](Path(folder), arguments):
-                print(f"{name:<12}{measured:<56}{value:9.1f}", flush=True)
+                print(f"{name:<14}{measured:<56}{value:9.1f}", flush=True)

@@ -1,7 +1,9 @@
 """A verdict is about the model. The figures in the manual are from:
 
-NIGHTS=2000 pytest -s tests/evals/test_failed_rows.py -k noisy
+NIGHTS=1000 pytest -s tests/evals/test_failed_rows.py -k noisy
 """
+
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,8 @@ from airflow_llm_provider.evals.judging import Scored, judge
 from airflow_llm_provider.evals.pairing import pair
 from airflow_llm_provider.evals.scores import Scores
 from tests.support.simulation import ALPHA, LAST_NIGHT, NIGHTS, assert_at_least, assert_at_most, chances, lowered
+
+NOISY_NIGHTS = int(os.environ.get("NIGHTS", "30"))
 
 
 def verdict(before, after, failed_before, failed_after, aggregate="mean", order=slice(None), **options):
@@ -77,7 +81,7 @@ def noisy_nights(seed, drop, failing, rows=400):
     """Yield the summaries of nights on which a tenth of the rows flip by chance."""
     random = np.random.default_rng(seed)
     chance = chances(random, 0.1, rows)[:, None]
-    for _ in range(NIGHTS):
+    for _ in range(NOISY_NIGHTS):
         before, after = (random.random((rows, 1)) < each for each in (chance, lowered(chance, drop)))
         yield verdict(before, after, *failing(random, before, after))
 
@@ -109,7 +113,7 @@ def test_a_noisy_model_that_is_unchanged_is_not_blamed_or_praised_for_failures(f
 def test_a_noisy_model_that_is_worse_is_caught_beside_failures():
     verdicts = [each["verdict"] for each in noisy_nights(2, 0.05, at_random, rows=1319)]
     assert_at_least(0.97, "a 5-point drop fails the gate", [each != "passed" for each in verdicts])
-    assert_at_least(0.88, "a 5-point drop is called a regression", [each == "regressed" for each in verdicts])
+    assert_at_least(0.96, "a 5-point drop is called a regression", [each == "regressed" for each in verdicts])
 
 
 def test_a_minimum_is_missed_only_if_the_failed_rows_could_not_have_met_it():

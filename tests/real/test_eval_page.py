@@ -132,7 +132,9 @@ def night_dag(home, store, url):
     def samples(day, failed):
         rows = [
             {
-                **{"llm_row_id": f"q{n}" if n else f"q\u202e{'0' * 3000}", "llm_sample": sample, "gold": "yes"},
+                "llm_row_id": f"q{n}" if n else f"q\u202e{'0' * 3000}",
+                "llm_sample": sample,
+                "gold": "yes",
                 "topic": "late" if n < 4 else "other",
                 "llm_response": None if failed(n, sample) else "yes" if n % 5 and sample < 3 else "no",
                 "llm_error": {"kind": "timeout", "message": "No answer in 600 s"} if failed(n, sample) else None,

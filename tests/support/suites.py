@@ -7,8 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from airflow_llm_provider.errors import EvalGateFailed, ProviderError, failures_of
-from airflow_llm_provider.evals.suite import Suite, judge, prepare
-from airflow_llm_provider.run import run
+from airflow_llm_provider.evals.suite import Suite, answer, judge, prepare
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support.real import CHAT_MODEL, VENVS
 
@@ -41,7 +40,7 @@ class Nights:
         plan = prepare(suite, self.logins)
         jobs = suite.jobs(plan)
         try:
-            self.answered = run_until_stopped(run(jobs, self.logins), Stop())
+            self.answered = run_until_stopped(answer(suite, plan, self.logins), Stop())
         except ProviderError as error:
             failures = failures_of(error, [job.folder for job in jobs])
         try:

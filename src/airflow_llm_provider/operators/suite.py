@@ -131,15 +131,14 @@ class AnswerSuiteOperator(_Step):
     ui_color = BatchInferenceOperator.ui_color
 
     def execute(self, context: Context) -> Any:
-        from airflow_llm_provider.run import run
+        from airflow_llm_provider.evals.suite import answer
 
         with failing_without_needless_retries(), linking_report(self, context) as info:
             (suite, logins), plan = self.parse(context), self._plan(context)
-            jobs = suite.jobs(plan)
             try:
-                summaries = run_until_stopped(run(jobs, logins, info=info), self._stop)
+                summaries = run_until_stopped(answer(suite, plan, logins, info), self._stop)
             except ProviderError as error:
-                failures = failures_of(error, [job.folder for job in jobs])
+                failures = failures_of(error, [job.folder for job in suite.jobs(plan)])
                 context["ti"].xcom_push(_OUTCOME, {"plan": plan, "failures": failures})
                 raise
         context["ti"].xcom_push(_OUTCOME, {"plan": plan, "failures": {}})
