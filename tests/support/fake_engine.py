@@ -128,6 +128,15 @@ class Engine:
     async def tokenize(self, request):
         return web.json_response({"count": len(text_of(await request.json()).split())})
 
+    async def transcribe(self, request):
+        """Say how long a FLAC file is."""
+        form = await request.post()
+        with form["file"].file as file:
+            header = file.read(26)
+        seconds = int.from_bytes(header[22:]) / 16_000 if header.startswith(b"fLaC") else 0
+        text = f"{seconds:.1f} s of {form.get('language', 'speech')}"
+        return web.json_response({"text": text, "usage": {"type": "duration", "seconds": seconds}})
+
     async def complete(self, request):
         body = await request.json()
         key = os.environ.get("VLLM_API_KEY")
@@ -258,7 +267,7 @@ def main():
     app.add_routes(
         [web.post(f"/v1/{path}", engine.complete) for path in ("chat/completions", "completions", "embeddings")]
     )
-    app.add_routes([web.post("/tokenize", engine.tokenize)])
+    app.add_routes([web.post("/tokenize", engine.tokenize), web.post("/v1/audio/transcriptions", engine.transcribe)])
     app.add_routes([web.post(path, engine.complete) for path in ("/classify", "/score")])
     web.run_app(
         app,
