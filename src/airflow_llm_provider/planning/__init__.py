@@ -22,6 +22,7 @@ from airflow_llm_provider.planning.planned import PlannedJob
 from airflow_llm_provider.planning.served import names_in_doubt, names_in_results, served_names
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.threads import Stop, off_loop, run_until_stopped
+from airflow_llm_provider.types import Bill
 
 __all__ = ["OpenJob", "PlannedJob", "check_jobs", "deployment_for", "open_jobs", "plan_job", "plan_jobs", "take_over"]
 
@@ -68,13 +69,13 @@ async def plan_job(opened: OpenJob, caches: Caches, inventory: Inventory | None 
     before = await off_loop(names_in_results, planned, inventory)
     if not (doubted := await off_loop(names_in_doubt, planned, before, caches)):
         return planned
-    now = await served_names(planned, doubted)
+    now = await served_names(planned, doubted, probed := Bill())
     if before and now and before.isdisjoint(now):
         old, new = (", ".join(map(repr, sorted(names))) for names in (before, now))
         refuse_unless_allowed(opened.job, [f"the server's replies named the model {old}, and now name it {new}"])
         drafted = await off_loop(draft, opened, inventory, caches.model, min(now))
         planned, before = drafted or planned, set()
-    return dataclasses.replace(planned, plan=replace(planned.plan, served=now and now | before))
+    return dataclasses.replace(planned, plan=replace(planned.plan, served=now and now | before), probed=probed)
 
 
 def take_over(planned: PlannedJob, workers: int = 1) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.classifier import Classifier
@@ -14,6 +14,7 @@ from airflow_llm_provider.modes import Mode
 from airflow_llm_provider.planning.opened import OpenJob
 from airflow_llm_provider.planning.reading import RenderedPart, read_parts
 from airflow_llm_provider.runtimes import Deployment
+from airflow_llm_provider.types import Bill
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,6 +28,8 @@ class PlannedJob(OpenJob):
     replaces_answers: bool = False
     #: Results that no stamp could vouch for, and that have proved to be right.
     confirmed: Sequence[Saved] = ()
+    #: What planning has paid for asking a remote server its model's name.
+    probed: Bill = field(default_factory=Bill)
 
     def __str__(self) -> str:
         plan = self.plan

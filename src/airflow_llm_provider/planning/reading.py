@@ -133,12 +133,16 @@ def render_part(
     of_requests.update(short_hash(plan.sealed).encode())
     if mode.job.steps:  # Its rows begin with no request that would show the system message.
         of_requests.update(short_hash(plan.prompt).encode())
-    of_rows = short_hash([part.shard.name, part.start, digest(table)])
+    of_rows = rows_hash(part, table)
     return RenderedPart(part, table, rendered, of_rows, of_requests.hexdigest()[:24], mode if names_files else None)
 
 
 def _unasked(problem: str) -> Answer:
     return Answer(error=RowError("invalid_input", problem)) if problem else SKIPPED
+
+
+def rows_hash(part: Part, table: pa.Table) -> str:
+    return short_hash([part.shard.name, part.start, digest(table)])
 
 
 def _plain(row: Prepared | Answer) -> object:

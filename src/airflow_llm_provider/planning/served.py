@@ -11,6 +11,7 @@ from airflow_llm_provider.planning.foresight import foresee
 from airflow_llm_provider.planning.planned import PlannedJob
 from airflow_llm_provider.runtimes.batch import BatchAPI
 from airflow_llm_provider.threads import first_of, off_loop
+from airflow_llm_provider.types import Bill
 
 # A gateway may spread its requests over deployments of one model that have different names.
 _MOST_PROBES = 8
@@ -43,7 +44,7 @@ def names_in_doubt(planned: PlannedJob, in_results: set[str], caches: Caches) ->
     return names if asks or (names != in_results and len(names) > 1) else set()
 
 
-async def served_names(planned: PlannedJob, expected: Collection[str]) -> frozenset[str]:
+async def served_names(planned: PlannedJob, expected: Collection[str], bill: Bill) -> frozenset[str]:
     """Ask the server for its model's name, with requests that hold no row, until it has given all that are expected."""
     if isinstance(planned.job.engine.runtime, BatchAPI) and not planned.job.preview:
         # A batch deployment takes no live request. Its replies say the name, before any of them joins the results.
@@ -64,4 +65,5 @@ async def served_names(planned: PlannedJob, expected: Collection[str]) -> frozen
     async with Dispatcher(planned.deployment) as dispatcher:
         with dispatcher.open(planned.job.limits(mode)) as queue:
             await first_of(ask(), queue.failed())
+    bill.add(queue.bill)
     return frozenset(names)

@@ -54,6 +54,8 @@ class Intake:
 
     def __init__(self, share: WorkerShare, classifier: Classifier, hungry: Callable[[], bool]) -> None:
         self._share, self._classifier, self._hungry, self._mode = share, classifier, hungry, classifier.mode
+        #: The rank of each request's first row. Duplicates must share it, to be joined.
+        self._ranks: dict[bytes, int] = {}
         room = disk_room()
         self._batch = batch_size(room if self._mode.sorts_rows else 0)
         self._scratch = Scratch(bool(room))
@@ -92,9 +94,12 @@ class Intake:
     def _take_in(self, opened: OpenPart, position: int, found: Classified) -> Arrival:
         arrival = Arrival(opened, position, unasked=found.unasked, reused=found.reused, waiting=len(found.unanswered))
         first, part, samples = position * PART_STEP, opened.part, self._share.plan.samples
-        self._block += [
-            item_for(first + number, row.requests, key, (row, key)) for number, row, key in found.unanswered
-        ]
+        items = [item_for(first + number, row.requests, key, (row, key)) for number, row, key in found.unanswered]
+        if rank_of := self._share.planned.job.rank_of:
+            for item in items:
+                rank = rank_of(opened.row_id(item.rows[0] - first))
+                item.place = -(self._ranks.setdefault(item.key, rank) if item.key else rank)
+        self._block += items
         arrival.needs_engine = any(row.direct and not row.reply for _, row, _ in found.unanswered)
         for number, answer in found.results.items():
             arrival.counts.count(answer, part.shard.name, part.start + number // samples)
