@@ -20,7 +20,7 @@ from airflow_llm_provider.storage import Storage, join
 #: A first publish that was killed leaves these: data files, and a first commit that isn't in its place yet.
 _LEFT_BEHIND = re.compile(r"part-\d+-[0-9a-f-]{36}-c\d+[\w.]*\.parquet(#\d+)?|_delta_log/[^/]*(\.tmp|#\d+)")
 #: deltalake's merge holds all the changes in memory, several times over. Beyond this, the table is streamed instead.
-_MERGED_BYTES = 48 << 20
+_MERGED_BYTES = 32 << 20
 
 
 class DeltaLakeTable(LakeTable):

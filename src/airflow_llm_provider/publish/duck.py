@@ -5,8 +5,8 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from airflow_llm_provider.publish.merge import STAGE, Column, Merge
-from airflow_llm_provider.publish.table import DatabaseTable, fitted
+from airflow_llm_provider.publish.merge import STAGE, Column
+from airflow_llm_provider.publish.table import DatabaseTable
 from airflow_llm_provider.publish.values import Unfit, storable
 from airflow_llm_provider.sources.schemas import plain
 from airflow_llm_provider.sources.sql.statement import quoted
@@ -35,10 +35,10 @@ class DuckTable(DatabaseTable):
     def ask(self, statement: str) -> list[Any]:
         return self._connection.execute(statement).fetchall()
 
-    def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
-        insert(self._connection, STAGE, fitted(batch, merge))
+    def load(self, batch: pa.RecordBatch) -> None:
+        insert(self._connection, STAGE, batch)
 
-    def _begin(self, merge: Merge) -> None:
+    def _begin(self) -> None:
         self.ask("begin")
 
     def _change(self, statement: str) -> int:

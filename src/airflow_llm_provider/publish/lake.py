@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from airflow_llm_provider.publish.duck import insert, type_of
 from airflow_llm_provider.publish.merge import STAGE, Column, Counts, Merge
-from airflow_llm_provider.publish.table import Table, fitted
+from airflow_llm_provider.publish.table import Table
 from airflow_llm_provider.publish.values import fit, storable
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.lake.snapshot import Snapshot
@@ -79,12 +79,12 @@ class LakeTable(Table):
     def ask(self, statement: str) -> list[Any]:
         return self._scratch.execute(statement).fetchall()
 
-    def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
+    def load(self, batch: pa.RecordBatch) -> None:
         self._staged_rows += len(batch)
         self._staged_bytes += batch.nbytes
         self._memory = max(self._memory, 8 * self._bytes_of(_BATCH_ROWS))
         self.ask(f"set memory_limit = '{self._memory}B'")
-        insert(self._scratch, STAGE, fitted(batch, merge))
+        insert(self._scratch, STAGE, batch)
 
     def merge(self, merge: Merge) -> Counts:
         self._load_present(merge)
@@ -98,7 +98,7 @@ class LakeTable(Table):
             f"from present t join {STAGE} s on {match} where {changed}"
         )
         self.ask(f"insert into changes select t.*, true from present t where {doomed or 'false'}")
-        self.ask(f"drop table present; drop table {STAGE}")
+        self.ask(f"drop table present; drop table {STAGE}; set memory_limit = '{self._memory // 2}B'")
         rows, replaced, gone = self.ask("select count(*), count(file), count(*) filter (gone) from changes")[0]
         counts = Counts(inserted=rows - replaced, updated=replaced - gone, deleted=gone)
         if rows or self.columns is None:

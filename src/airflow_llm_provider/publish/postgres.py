@@ -10,7 +10,7 @@ from pyarrow import types
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.publish.merge import STAGE, Column, Merge
 from airflow_llm_provider.publish.postgres_csv import encode
-from airflow_llm_provider.publish.table import DatabaseTable, fitted
+from airflow_llm_provider.publish.table import DatabaseTable
 from airflow_llm_provider.publish.values import Unfit, storable
 from airflow_llm_provider.sources.schemas import is_list
 from airflow_llm_provider.sources.sql.connecting import cause_of
@@ -91,9 +91,12 @@ class PostgresTable(DatabaseTable):
         cursor = self._connection.execute(statement.encode())
         return cursor.fetchall() if cursor.description else []
 
-    def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
+    def prepare(self, batch: pa.RecordBatch, merge: Merge) -> tuple[bytes, int]:
         spellings = [self._spellings[column.name] for column in merge.columns]
-        data, dropped = encode(fitted(batch, merge), spellings, exact={*merge.key, merge.scope})
+        return encode(super().prepare(batch, merge), spellings, exact={*merge.key, merge.scope})
+
+    def load(self, batch: tuple[bytes, int]) -> None:
+        data, dropped = batch
         try:
             with self._connection.transaction(), self._connection.cursor().copy(_COPY) as copy:
                 copy.write(data)
@@ -101,11 +104,13 @@ class PostgresTable(DatabaseTable):
             raise Unfit from None
         self.nuls_dropped += dropped
 
-    def _begin(self, merge: Merge) -> None:
+    def _begin(self) -> None:
         if self.columns is not None:
-            planned = (f"c{index}" for index in {*merge.key, merge.scope} if index is not None)
-            self.ask(f"analyze {STAGE} (failed, {', '.join(planned)})")
             self.ask(f"lock table {self._sql} in share row exclusive mode")
+
+    def _prepare_joins(self, merge: Merge) -> None:
+        planned = (f"c{index}" for index in {*merge.key, merge.scope} if index is not None)
+        self.ask(f"analyze {STAGE} (failed, {', '.join(planned)})")
 
     def _has_unique(self, key: set[str]) -> bool:
         return any(set(columns) <= key for (columns,) in self._connection.execute(_UNIQUE, [self._sql]))

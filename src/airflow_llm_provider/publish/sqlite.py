@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from airflow_llm_provider.publish.merge import STAGE, Column, Merge
-from airflow_llm_provider.publish.table import DatabaseTable, fitted
+from airflow_llm_provider.publish.table import DatabaseTable
 from airflow_llm_provider.publish.values import Unfit, fit, storable
 from airflow_llm_provider.sources.sql.statement import quoted
 
@@ -40,11 +40,11 @@ class SqliteTable(DatabaseTable):
     def ask(self, statement: str) -> list[Any]:
         return self._connection.execute(statement).fetchall()
 
-    def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
-        rows = zip(*(_stored(column).to_pylist() for column in fitted(batch, merge).columns), strict=True)
+    def load(self, batch: pa.RecordBatch) -> None:
+        rows = zip(*(_stored(column).to_pylist() for column in batch.columns), strict=True)
         self._connection.executemany(f"insert into {STAGE} values ({', '.join('?' * batch.num_columns)})", rows)
 
-    def _begin(self, merge: Merge) -> None:
+    def _prepare_joins(self, merge: Merge) -> None:
         key = ", ".join(f"c{index}" for index in merge.key)
         self.ask(f"create index {STAGE}_key on {STAGE} ({key})")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -74,20 +74,13 @@ class Staging:
 
     def load(self, check_stop: Callable[[], None]) -> int:
         """Stage and check every row, and return the number of those that have failed."""
-        place = failures = 0
+        failures = 0
         self._table.ask(self.merge.stage())
-        names = [*(f"c{index}" for index in range(len(self.paths))), "place", "failed"]
-        for columns, failed in _one_ahead(self._results.batches(self.paths)):
+        for batch, prepared in _one_ahead((batch, self._prepared(batch)) for batch in self._batches()):
             check_stop()
-            self._refuse_nulls(columns, failed, place)
-            rows = pc.cumulative_sum(pa.repeat(1, len(failed)), start=-1)
-            if failed.true_count:
-                answered = pc.if_else(failed, None, rows)
-                columns = [each if at in self._roles else each.take(answered) for at, each in enumerate(columns)]
-            batch = pa.record_batch([*columns, pc.add(rows, place), failed], names)
-            if not self._fits(batch):
+            if not self._loads(prepared):
                 raise self._unfit(batch)
-            place, failures = place + len(batch), failures + failed.true_count
+            failures += batch["failed"].true_count
         if places := self.merge.repeated(self._table.ask):
             key = ", ".join(repr(self._columns[index].name) for index in self.merge.key)
             raise InvalidInput(
@@ -95,6 +88,18 @@ class Staging:
                 "same. Nothing was written. Add a column to key, or remove the repeated rows from the job's source."
             )
         return failures
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield the results with the stage's columns."""
+        place, names = 0, [*(f"c{index}" for index in range(len(self.paths))), "place", "failed"]
+        for columns, failed in self._results.batches(self.paths):
+            self._refuse_nulls(columns, failed, place)
+            rows = pc.cumulative_sum(pa.repeat(1, len(failed)), start=-1)
+            if failed.true_count:
+                answered = pc.if_else(failed, None, rows)
+                columns = [each if at in self._roles else each.take(answered) for at, each in enumerate(columns)]
+            yield pa.record_batch([*columns, pc.add(rows, place), failed], names)
+            place += len(failed)
 
     def _refuse_nulls(self, columns: list[pa.Array], failed: pa.Array, place: int) -> None:
         for index, (column, values) in enumerate(zip(self.merge.columns, columns, strict=True)):
@@ -110,22 +115,29 @@ class Staging:
                         "Fill it in or leave the row out in the job's source."
                     )
 
-    def _fits(self, batch: pa.RecordBatch) -> bool:
+    def _prepared(self, batch: pa.RecordBatch) -> Any:
         try:
-            self._table.load(batch, self.merge)
+            return self._table.prepare(batch, self.merge)
+        except Unfit:
+            return None
+
+    def _loads(self, prepared: Any) -> bool:
+        try:
+            if prepared is not None:
+                self._table.load(prepared)
         except Unfit:
             return False
-        return True
+        return prepared is not None
 
     def _unfit(self, batch: pa.RecordBatch) -> InvalidInput:
         """Find the row and the column by halving, since a database's own message would quote the value."""
         while len(batch) > 1:
             half = len(batch) // 2
-            batch = batch[half:] if self._fits(batch[:half]) else batch[:half]
+            batch = batch[half:] if self._loads(self._prepared(batch[:half])) else batch[:half]
         row = self._results.row_name(batch["place"][0].as_py())
         for index, column in enumerate(self._columns):
             value, batch = batch.column(index), batch.set_column(index, f"c{index}", pa.nulls(1))
-            if self._fits(batch):
+            if self._loads(self._prepared(batch)):
                 sized = pa.types.is_nested(value.type) and not pa.types.is_struct(value.type)
                 what = f"{len(value[0]):,} items" if sized else f"the type {value.type}"
                 return InvalidInput(
@@ -137,7 +149,7 @@ class Staging:
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Read the next batch while the database is busy with this one."""
+    """Make the next batch while the database is busy with this one."""
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, items, None)
         while (item := coming.result()) is not None:

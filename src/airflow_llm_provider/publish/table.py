@@ -33,21 +33,20 @@ class Table(ABC):
     def ask(self, statement: str) -> list[Any]:
         """Run a statement where the stage is, and return its rows."""
 
+    def prepare(self, batch: pa.RecordBatch, merge: Merge) -> Any:
+        """Make what ``load`` takes, or raise ``Unfit``. This runs on another thread, so it uses no connection."""
+        for index, column in enumerate(merge.columns):
+            if column.arrow is not None:
+                batch = batch.set_column(index, f"c{index}", fit(batch.column(index), column.arrow))
+        return batch
+
     @abstractmethod
-    def load(self, batch: pa.RecordBatch, merge: Merge) -> None:
+    def load(self, batch: Any) -> None:
         """Add rows to the stage, or raise ``Unfit`` and stay ready for more."""
 
     @abstractmethod
     def merge(self, merge: Merge) -> Counts:
         """Make the table if it is missing, and change it, all at once."""
-
-
-def fitted(batch: pa.RecordBatch, merge: Merge) -> pa.RecordBatch:
-    """Give a batch for the stage the types of the table's columns."""
-    for index, column in enumerate(merge.columns):
-        if column.arrow is not None:
-            batch = batch.set_column(index, f"c{index}", fit(batch.column(index), column.arrow))
-    return batch
 
 
 class DatabaseTable(Table):
@@ -62,9 +61,11 @@ class DatabaseTable(Table):
     def _change(self, statement: str) -> int:
         """Run a statement, and return the number of rows that it changed."""
 
-    @abstractmethod
-    def _begin(self, merge: Merge) -> None:
-        """Keep other writers out from here on."""
+    def _begin(self) -> None:
+        """Keep other writers out from here on, unless opening the table has done that."""
+
+    def _prepare_joins(self, merge: Merge) -> None:
+        """Help the database to join the stage with the table."""
 
     def _has_unique(self, key: set[str]) -> bool:
         """Say whether an index is known to keep these columns' values from repeating."""
@@ -73,12 +74,13 @@ class DatabaseTable(Table):
     def merge(self, merge: Merge) -> Counts:
         table, names = self._sql, [quoted(column.name) for column in merge.columns]
         insert = f"insert into {table} ({', '.join(names)}) {self._overriding} select {merge.staged}"
-        self._begin(merge)
+        self._begin()
         if self.columns is None:
             self.ask(f"create table {table} ({merge.definition()})")
         if not self.ask(f"select 1 from {table} limit 1"):
             counts = Counts(inserted=self._change(f"{insert} from {STAGE} s where not s.failed"))
         else:
+            self._prepare_joins(merge)
             if not self._has_unique({merge.columns[index].name for index in merge.key}):
                 merge.refuse_repeats_in(self.ask, table, self.name)
             match, changed, new, doomed = merge.changes(self.ask, table, self.name)
