@@ -135,7 +135,7 @@ def test_the_reference_and_the_job_have_the_same_arguments():
         ("operators", "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator PublishOperator"),
         ("hooks", "EngineHook Server StorageHook"),
         ("evals", "Eval evaluate"),
-        ("sources", "Delta Iceberg SQL"),
+        ("sources", "Chunks Delta Documents Iceberg Joined Recordings SQL"),
     ],
 )
 def test_the_public_names(module, names):

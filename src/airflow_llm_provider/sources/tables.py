@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +11,7 @@ from pyarrow import types
 
 from airflow_llm_provider.errors import NoRows
 from airflow_llm_provider.sources.as_written import AS_WRITTEN
-from airflow_llm_provider.sources.base import Source
+from airflow_llm_provider.sources.base import Layout, Shard, Source
 from airflow_llm_provider.sources.batches import as_list, decoded, is_bytes
 from airflow_llm_provider.sources.columns import require_column
 from airflow_llm_provider.sources.schemas import is_list, plain, unify
@@ -20,13 +21,14 @@ def read_batches(source: Source) -> Iterator[pa.RecordBatch]:
     """Stream every row in one schema. A source that isn't there raises ``NoRows`` at once."""
     if not (shards := source.shards()) and not source.pin:
         raise NoRows(source.explain_no_rows(0))
-    schema = unify((shard.name, source.describe(shard).schema) for shard in shards)
-    return (batch for shard in shards for batch in source.read(shard, schema))
+    layouts = _described(source, shards)
+    schema = unify((shard.name, layout.schema) for shard, layout in layouts.items())
+    return (batch for shard in layouts for batch in source.read(shard, schema))
 
 
 def read_table(source: Source, columns: Sequence[str] | None = None) -> pa.Table:
     """Read every row into memory. Only the columns that are read need to have a common type."""
-    layouts = {shard: source.describe(shard) for shard in source.shards()}
+    layouts = _described(source, source.shards())
     if not any(layout.rows for layout in layouts.values()):
         raise NoRows(f"There are no rows at {source}. Check the path, and the task that writes there.")
     known = pa.schema({field.name: field for layout in layouts.values() for field in layout.schema}.values())
@@ -37,6 +39,11 @@ def read_table(source: Source, columns: Sequence[str] | None = None) -> pa.Table
     )
     schema = pa.schema([found.field(name) for name in wanted])
     return pa.Table.from_batches([batch for shard in layouts for batch in source.read(shard, schema)], schema)
+
+
+def _described(source: Source, shards: Sequence[Shard]) -> dict[Shard, Layout]:
+    layouts = map(source.describe, shards)
+    return {replace(shard, contents=layout.contents): layout for shard, layout in zip(shards, layouts, strict=True)}
 
 
 def digest(table: pa.Table) -> bytes:
