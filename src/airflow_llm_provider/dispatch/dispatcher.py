@@ -34,11 +34,13 @@ class Dispatcher:
         self._needed = asyncio.Event()
         requests, tokens = (limit and limit / workers for limit in deployment.engine.runtime.rate_limits())
         self._router = Router(Pacer(requests, tokens) if requests or tokens else None, self._fill_soon)
-        self._fill_due = False
+        self._fill_due = self._entered = False
         self._closing: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
-        self._serving = asyncio.create_task(self._serve())
+        """It may be entered again. The first block that ends stops the engines."""
+        if not self._entered:
+            self._entered, self._serving = True, asyncio.create_task(self._serve())
         return self
 
     async def __aexit__(self, *_: object) -> None:

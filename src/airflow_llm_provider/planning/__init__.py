@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -21,12 +22,14 @@ from airflow_llm_provider.planning.opened import Logins, OpenJob, open_jobs
 from airflow_llm_provider.planning.planned import PlannedJob
 from airflow_llm_provider.planning.served import names_in_doubt, names_in_results, served_names
 from airflow_llm_provider.runtimes import Deployment
-from airflow_llm_provider.threads import Stop, off_loop, run_until_stopped
+from airflow_llm_provider.threads import Stop, first_of, off_loop, run_until_stopped
 from airflow_llm_provider.types import Bill
 
 __all__ = ["OpenJob", "PlannedJob", "check_jobs", "deployment_for", "open_jobs", "plan_job", "plan_jobs", "take_over"]
 
 log = logging.getLogger(__name__)
+
+Meanwhile = Callable[[OpenJob, ModelIdentity, Inventory], Awaitable[NoReturn]]
 
 
 def check_jobs(jobs: Sequence[Job], logins: Logins) -> list[PlannedJob | None]:
@@ -35,11 +38,16 @@ def check_jobs(jobs: Sequence[Job], logins: Logins) -> list[PlannedJob | None]:
 
 
 async def plan_jobs(
-    opened: Sequence[OpenJob], loaded: LoadedModel | None = None, *, workers: int = 0
+    opened: Sequence[OpenJob],
+    loaded: LoadedModel | None = None,
+    *,
+    workers: int = 0,
+    meanwhile: Meanwhile | None = None,
 ) -> tuple[ModelIdentity, list[PlannedJob | None]]:
     """Identify the model, and plan a task's jobs. One gets None if it is skipped, or waits for another's results.
 
     :param workers: How many other tasks will do the work, if this one only plans it.
+    :param meanwhile: Runs beside the planning of each job, until that has ended.
     """
     first = opened[0]
     inventories = [await off_loop(take_inventory, one) for one in opened]
@@ -50,10 +58,13 @@ async def plan_jobs(
     if (for_cache := any(one.job.answer_cache for one in opened)) or first.writes:
         model.require_known(for_cache=for_cache, loaded_here=not workers)
     caches = Caches(model, writable=False)
-    planned = [
-        None if one.upstream else await plan_job(one, caches, inventory)
-        for one, inventory in zip(opened, inventories, strict=True)
-    ]
+    planned: list[PlannedJob | None] = []
+    for one, inventory in zip(opened, inventories, strict=True):
+        if one.upstream:
+            planned.append(None)
+        else:
+            beside = [meanwhile(one, model, inventory)] if meanwhile else []
+            planned.append(await first_of(plan_job(one, caches, inventory), *beside))
     check_chains(opened, planned)
     return model, planned
 

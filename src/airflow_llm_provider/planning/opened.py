@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,8 @@ class OpenJob:
     upstream: tuple[OpenJob, ...]
     #: False for a check or an estimate, which leaves the destination as it is.
     writes: bool
+    #: A source that is slow to count sets this when it has found a row to ask, and is nearly done.
+    nearly_described: threading.Event
 
     def mode(self, schema: pa.Schema) -> Mode:
         return self.job.make_mode(schema, self.inputs)
@@ -55,6 +58,7 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
         for url in job.source_urls:
             inputs.check(url)
         outputs.check(job.destination)
+        nearly_described = threading.Event()
         surroundings = Surroundings(
             storage=inputs,
             logins=logins,
@@ -66,6 +70,7 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
             first_rows=job.preview,
             tokenizer=Deployment(job.engine, logins, job.engine.revision).endpoint(),
             previews={other.job.destination: other.job.folder for other in others if other.job.preview},
+            nearly_described=nearly_described.set,
         )
         opened[number] = OpenJob(
             job=job,
@@ -78,5 +83,6 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
             code=code_stamp(job),
             upstream=others,
             writes=writes,
+            nearly_described=nearly_described,
         )
     return [opened[number] for number in range(len(jobs))]

@@ -133,7 +133,8 @@ class ChunkedSource(DerivedSource):
                 if not (found := next(known, None) or self._borders(text, problem)) or problem is not None:
                     if problem is None and not (brings(batch.schema, IMAGE) and batch[IMAGE.name][row].is_valid):
                         problem = f"{contents.column} is null." if text is None else ""
-                    rows.append((row, text, None if problem else next(numbers), problem))
+                    # A page whose picture fails only now has been counted with all its chunks.
+                    rows += [(row, text, None if problem else next(numbers), problem)] * (len(found) or 1)
                 else:
                     rows += [(row, text[start:end], next(numbers), None) for start, end in found]
             yield from ((batch, rows[at : at + _BATCH_ROWS]) for at in range(0, len(rows), _BATCH_ROWS))

@@ -43,7 +43,10 @@ def word(file: IO[bytes], order: Order) -> Pieces:
             raise past_limit(f"{UNPACKED_BYTES >> 30} GiB when it is unpacked")
     page = mammoth.convert_to_html(file, convert_image=lambda image: [], include_embedded_style_map=False).value
     # Each note ends in an arrow that leads back to its place.
-    yield text_piece(_Visible(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", page)).text()), None
+    text = _Visible(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", page)).text()
+    if not text and any("media/" in name for name in archive.namelist()):
+        raise Unreadable("holds only pictures. Save it as a PDF, and read that with images=True.")
+    yield text_piece(text), None
 
 
 def _whole(file: IO[bytes]) -> bytes:
