@@ -85,7 +85,8 @@ def plan_shards(opened: OpenJob, files: list[Shard], previous: Plan | None) -> L
 
     rows = {file.name: (layouts.get(file.name) or known[file.name]).rows for file in files}
     rows_wanted = sizes.rows_wanted(sum(rows.values()) * job.samples)
-    described = [dataclasses.replace(one, contents=layouts[one.name].contents) for one in files if one.name in filled]
+    by_name = {file.name: file for file in files}
+    described = [dataclasses.replace(by_name[name], contents=layouts[name].contents) for name in filled]
     answer_bytes = _answer_bytes(opened, schema, described)
     numbers = itertools.count(previous.next_number if previous else 0)
     shards, left = [], job.preview or sum(rows.values())
