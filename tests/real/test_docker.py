@@ -248,7 +248,7 @@ def test_a_path_on_a_volume_is_hashed_at_its_source(tmp_path):
 
 
 @contextlib.contextmanager
-def worker_container(bench, client, socket, **job):
+def worker_container(bench, client, socket, network="bridge", **job):
     """As in Airflow's Compose set-up. The bench's folder is /opt/airflow there."""
     bench.job_file(source="/opt/airflow/in", destination="/opt/airflow/out", **job)
     volumes = [*LENT, f"{socket}:/var/run/docker.sock", f"{bench.folder}:/opt/airflow"]
@@ -259,7 +259,7 @@ def worker_container(bench, client, socket, **job):
         "init": True,
         "detach": True,
     }
-    worker = client.containers.run(IMAGE, command, **options)
+    worker = client.containers.run(IMAGE, command, network_mode=network, **options)
     try:
         yield worker
     finally:
@@ -292,6 +292,16 @@ def test_what_a_workers_container_lacks_is_named(bench, client, socket, engine, 
     bench.write(1)
     with worker_container(bench, client, socket, engine=engine(bench)) as worker:
         assert worker.wait()["StatusCode"] == 2
+        assert message in worker.logs().decode()
+
+
+@pytest.mark.parametrize(("network", "message"), [("host", "other machines can reach"), ("bridge", "status 7")])
+def test_an_engine_without_a_key_joins_only_a_workers_private_network(bench, client, socket, network, message):
+    bench.write(1)
+    options = {"kind": "fastdeploy", "version": 2}
+    engine = in_docker(bench, options, {"command": ["/bin/sh", "-c", "exit 7"]})
+    with worker_container(bench, client, socket, network, engine=engine) as worker:
+        worker.wait()
         assert message in worker.logs().decode()
 
 
