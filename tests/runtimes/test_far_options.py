@@ -144,6 +144,6 @@ def test_a_slurm_job_whose_number_cannot_be_read_is_cancelled(bench, tmp_path, m
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
     bench.write(1)
     with pytest.raises(InvalidJob, match="Your balance is low"):
-        bench.run(engine=VLLM(model="a/b", runtime=Slurm()))
+        bench.run(engine=VLLM(model="a/b", revision="1", runtime=Slurm()))
     name = re.search(r"--job-name=(\S+)", (programs / "sbatch.arguments").read_text())[1]
     assert (programs / "scancel.arguments").read_text() == f"--name={name} --user={os.getuid()}\n"
