@@ -99,8 +99,8 @@ def test_a_retry_renews_no_budget_and_a_clear_does(bench, fake_server, remote_jo
         assert 20 <= len(fake_server.prompts) < 20 + 4
         assert (summary["paused"], summary["rows_left"]) == (True, 40 - len(fake_server.prompts))
         assert (bench.succeeded, first["outlet_events"]) == (False, {})
-    # The probe of a remote server is billed too, here for three tokens.
-    assert [one.stats.paid_tokens for one in read_tries(destination(bench))] == [len(fake_server.prompts) * ROW + 3, 0]
+    # A remote server's probes are billed too, here for three tokens each. A retry asks for the model's name as well.
+    assert [one.stats.paid_tokens for one in read_tries(destination(bench))] == [len(fake_server.prompts) * ROW + 3, 6]
     assert describe_status(destination(bench)).text.startswith("Paused")
     with pytest.raises(InvalidInput, match="hasn't finished"):
         bench.run(source=str(bench.destination), destination=str(bench.folder / "next"), if_empty="skip")

@@ -1,13 +1,20 @@
 """A run's report: what it says, that it agrees with the results, and that its advice works."""
 
+import contextlib
 import html
+import json
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from airflow_llm_provider.errors import EngineError, JobsFailed, Paused, TooManyErrors, WouldMixResults
+from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.run import run
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from airflow_llm_provider.types import RunInfo
 from tests.support.fake_engine import answer_to
 from tests.support.jobs import MODEL, Fake, wait_for
 
@@ -58,11 +65,11 @@ def job(bench, server):
     """Runs on one server for all tests, which spares each run the engine's start."""
     own, (bench.fake, engine) = bench.fake, server
 
-    def run(**given):
+    def run_job(**given):
         bench.fake.forget()
         return bench.run(engine=engine, **given)
 
-    yield run
+    yield run_job
     (bench.fake.folder / "go").unlink(missing_ok=True)
     bench.fake = own
 
@@ -159,6 +166,43 @@ def test_its_advice_for_a_steps_function_pays_for_no_call_again(bench, job):
     assert latest(bench).cards[0].startswith("a.parquet:1 step_failed prompt SAY x error")
     assert job(steps=mended, **arguments(*latest(bench).pasted))["failed"] == 0
     assert bench.fake.prompts == []
+
+
+def test_its_advice_names_one_overwrite_and_its_chart_adds_no_lengths_up(bench, job):
+    bench.write(["one", "NEEDS=30 two", "NEEDS=99 three", None], "\u202e" + "x" * 200 + ".parquet")
+    job(sampling={"max_tokens": 10}, ask_again={"when": ["length"], "sampling": {"max_tokens": 40}}, max_error_rate=1)
+    page = latest(bench)
+    assert re.findall(r"overwrite=\S+", page.text) == ["overwrite=True"] * 2
+    assert "asked again 1 cut off 1" in page.text
+    assert "the median has 2 and the longest 2" in page.text
+    assert re.findall(r'href="#rows" [^>]*data-kind="(\w+)"', page.source) == ["invalid_input", "cut_off"]
+    assert page.cards[0].startswith("\\u202e" + "x" * 59 + " [...] ")
+
+
+def test_each_try_has_its_own_report_which_counts_from_the_clear_and_tells_of_a_killed_try(bench, server):
+    def report(run_id, number, **given):
+        written, task = [], {"dag_id": "night", "dag_run_id": "first", "task_id": "answer", "map_index": 3}
+        info = replace(RunInfo.new(), id=run_id, try_number=number, on_report=written.append, **task)
+        with contextlib.suppress(Paused):
+            run_until_stopped(
+                run(parse_jobs(bench.job(engine=engine, max_concurrency=1, **given)), {}, info=info), Stop()
+            )
+        return written[0].url
+
+    engine = server[1] | {"price": {"input": 1e5, "output": 1e5}}
+    bench.write(20)
+    first = report("before", 1)
+    second = report("cleared", 2, system="Be brief.", overwrite=True, token_budget=30)
+    (record,) = (bench.destination / "_runs/cleared").glob("try-*.json")
+    record.write_text(record.read_text().replace('"state":"paused"', '"state":"running"'))
+    page = Page(report("cleared", 3, system="Be brief."))
+    assert first.endswith("/_runs/before/answer-3/try-1/_report.html")
+    assert Page(second).headline.startswith("Paused")
+    assert "task answer · map index 3 · try 3" in page.text
+    assert "Try 2 was killed at about" in page.text
+    assert [row.split(" 20")[0] for row in page.all("tr")[1:]][:4] == ["Before the clear", "Try 2", "Try 3", "This run"]
+    tokens = sum(json.loads(file.read_text())["stats"]["paid_tokens"] for file in record.parent.glob("try-*.json"))
+    assert f"Cost of this run {tokens / 10:.2f}" in page.text
 
 
 def test_each_run_keeps_its_report_and_the_latest_agrees_with_the_parquet(bench, job, caplog):

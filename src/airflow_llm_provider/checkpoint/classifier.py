@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.checkpoint.inventory import Inventory, PartResults
 from airflow_llm_provider.checkpoint.plan import Part, Plan, Provenance
-from airflow_llm_provider.checkpoint.reuse import Reuse, stored_key
+from airflow_llm_provider.checkpoint.reuse import Reuse, other_key, stored_key
 from airflow_llm_provider.modes.base import Mode, Prepared
 from airflow_llm_provider.types import Answer
 
@@ -67,7 +67,7 @@ class Classifier:
         unanswered, found.unanswered = found.unanswered, []
         for number, row, key in unanswered:
             if (reply := replies.get(number)) and (result := self.mode.result_of(reply)):
-                found.results[number] = replace(result, key=stored_key(key))
+                found.results[number] = replace(result, key=stored_key(key), used=other_key(key), origin=None)
                 found.reused += 1
             else:
                 found.unanswered.append((number, replace(row, reply=reply) if reply else row, key))

@@ -7,6 +7,7 @@ from fractions import Fraction
 import msgspec
 
 from airflow_llm_provider.checkpoint.plan import row_id
+from airflow_llm_provider.checkpoint.row_keys import is_erased
 from airflow_llm_provider.errors import InvalidJob, TooManyErrors
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.types import TRANSIENT_KINDS, Answer, RowError
@@ -29,6 +30,8 @@ class Counts(msgspec.Struct, omit_defaults=True):
     empty: int = 0
     #: The names under which a remote server answered.
     models: set[str] = set()
+    #: Those of the rows that were erased, and so are in no table.
+    forgotten: int = 0
 
     @property
     def failed(self) -> int:
@@ -36,7 +39,7 @@ class Counts(msgspec.Struct, omit_defaults=True):
 
     @property
     def answered(self) -> int:
-        return self.rows - self.failed - self.skipped
+        return self.rows - self.failed - self.skipped - self.forgotten
 
     @property
     def permanent(self) -> int:
@@ -44,6 +47,9 @@ class Counts(msgspec.Struct, omit_defaults=True):
 
     def count(self, answer: Answer, shard: str, row: int) -> None:
         self.rows += 1
+        if is_erased(answer):
+            self.forgotten += 1
+            return
         self.prompt_tokens += (answer.prompt_tokens or 0) + (answer.call_tokens or 0)
         self.completion_tokens += answer.completion_tokens or 0
         self.truncated += answer.input_truncated
@@ -59,7 +65,16 @@ class Counts(msgspec.Struct, omit_defaults=True):
             self.examples.setdefault(error.kind, f"{row_id(shard, row)}: {error.message[:400]}")
 
     def add(self, other: "Counts") -> None:
-        for name in ("rows", "skipped", "cut_off", "truncated", "empty", "prompt_tokens", "completion_tokens"):
+        for name in (
+            "rows",
+            "skipped",
+            "cut_off",
+            "truncated",
+            "empty",
+            "forgotten",
+            "prompt_tokens",
+            "completion_tokens",
+        ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for kind, count in other.errors.items():
             self.errors[kind] = self.errors.get(kind, 0) + count
@@ -93,10 +108,11 @@ def allowed_failures(job: Job, rows: int) -> int:
 
 def check_failures(job: Job, rows: int, counts: Counts) -> None:
     """Raise if more of the job's ``rows`` have failed than it allows, or all that were asked have."""
-    allowed = min(allowed_failures(job, rows), rows - counts.skipped - 1)
+    asked = rows - counts.skipped - counts.forgotten
+    allowed = min(allowed_failures(job, rows), asked - 1)
     if not counts.failed or counts.failed <= allowed:
         return
-    everything = counts.failed == rows - counts.skipped
+    everything = counts.failed == asked
     limit = "" if everything else f", and max_error_rate ({job.max_error_rate:g}) allows {allowed:,}"
     raise TooManyErrors(
         f"{counts.failed:,} of {rows:,} rows have failed{limit}:\n{counts.explain_errors()}\n"

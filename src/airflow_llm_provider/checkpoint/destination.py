@@ -168,10 +168,21 @@ class Destination:
             return None
         return footer.provenance, keys.answers(file.read(list(keys.fields), use_threads=False))
 
+    def read_keys(self, name: str) -> RowKeys:
+        """Read what a part says of its rows' keys. One of format 1 says nothing."""
+        with self._storage.open(join(self.url, name), "rb") as file:
+            stored = (pq.read_metadata(file).metadata or {}).get(_ROW_KEYS_KEY)
+        return msgspec.json.decode(stored, type=RowKeys) if stored else RowKeys({}, b"")
+
     def read_columns(self, name: str, columns: Iterable[str]) -> pa.Table:
         """Read some of a part's columns, without fetching the others."""
         with self._storage.open(join(self.url, name), "rb") as file:
-            return pq.ParquetFile(file, pre_buffer=False).read(list(columns), use_threads=False)
+            footer = pq.read_metadata(file)
+            # A part has several row groups only where samples repeat large values, which a dictionary holds once.
+            leaves = [footer.schema.column(number).path for number in range(footer.num_columns)]
+            repeated = leaves if footer.num_row_groups > 1 else None
+            parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=False, read_dictionary=repeated)
+            return parquet.read(list(columns), use_threads=False)
 
     def calls(self, model: str) -> Packs:
         """Open the folder of the calls that rows made after their first requests."""
@@ -195,7 +206,7 @@ class Destination:
         with contextlib.suppress(msgspec.DecodeError):
             self.check_version(name, msgspec.json.decode(data, type=Versioned), RESULTS_VERSION)
             footer = msgspec.json.decode(data, type=Footer)
-            return footer if footer.counts.rows == metadata.num_rows else None
+            return footer if footer.counts.rows - footer.counts.forgotten == metadata.num_rows else None
         return None
 
 

@@ -9,6 +9,7 @@ from airflow_llm_provider.checkpoint.counts import Counts, total
 from airflow_llm_provider.checkpoint.destination import CALLS, MANIFEST, PLAN, SUCCESS, Destination, Footer, accepted
 from airflow_llm_provider.checkpoint.journal import JournalEntry, decode_answers, read_journal
 from airflow_llm_provider.checkpoint.plan import Part, Plan, Provenance
+from airflow_llm_provider.checkpoint.row_keys import is_erased
 from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.types import TRANSIENT_KINDS, Answer
 
@@ -146,7 +147,11 @@ class Inventory:
             for number, answer in self.read(saved, fields).items():
                 if answer.error and engine_stamp and not is_settled(answer.error.kind, saved.provenance, engine_stamp):
                     continue
-                if not (present := found.answers.get(number)) or (present.error and not answer.error):
+                if (
+                    not (present := found.answers.get(number))
+                    or (present.error and not answer.error)
+                    or is_erased(answer)
+                ):
                     found.answers[number] = answer
                     if saved.reused:
                         found.reused.add(number)

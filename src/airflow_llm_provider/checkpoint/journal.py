@@ -36,6 +36,10 @@ class JournalFile(msgspec.Struct, kw_only=True):
     entries: dict[str, JournalEntry] = msgspec.field(name="pages")
 
 
+def save_interval() -> float:
+    return float(os.environ.get("AIRFLOW_LLM_JOURNAL_SECONDS") or 5)
+
+
 def encode_answers(answers: dict[int, Answer]) -> bytes:
     return msgspec.msgpack.encode(answers)
 
@@ -84,7 +88,7 @@ class Journal:
     def __init__(self, destination: Destination, inherited: dict[str, set[str]]) -> None:
         self._destination = destination
         #: The seconds between two saves.
-        self.interval = float(os.environ.get("AIRFLOW_LLM_JOURNAL_SECONDS") or 5)
+        self.interval = save_interval()
         self._needed_by = inherited
         self._unsaved: dict[str, JournalFile] = {}
         self._upload: Future[None] | None = None

@@ -10,7 +10,7 @@ from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.counts import is_empty
 from airflow_llm_provider.checkpoint.packs import Packs
 from airflow_llm_provider.checkpoint.plan import Plan, short_hash
-from airflow_llm_provider.types import KEY_BYTES, Answer, Endpoint, Request
+from airflow_llm_provider.types import KEY_BYTES, Answer, Bill, Endpoint, Request
 
 #: A request that is looked up, with its key and its row's id.
 Wanted = tuple[Request, bytes, str]
@@ -32,6 +32,17 @@ def stored_key(key: bytes) -> bytes:
     return key[:KEY_BYTES]
 
 
+def other_key(key: bytes) -> bytes | None:
+    """Return the cache's key, where it isn't the destination's."""
+    return key[KEY_BYTES:] or None
+
+
+def stored_keys(request: Request, key: bytes, row_id: str) -> tuple[bytes, bytes]:
+    """Return the keys under which a call's answer may be among the destination's calls, and in the cache."""
+    own = _call_key(request, key, row_id)
+    return own, key[-KEY_BYTES:] if _is_repeatable(request) else own
+
+
 class Reuse:
     """One job's stored answers.
 
@@ -44,6 +55,9 @@ class Reuse:
     def __init__(self, plan: Plan, calls: Packs | None, cache: AnswerCache | None, tokenizer: Endpoint | None) -> None:
         self.calls, self.cache, self.tokenizer, self.samples = calls, cache, tokenizer, plan.samples
         self.stores: list[Packs] = [store for store in (calls, cache) if store]
+        #: The destination that pays for what is added to the cache, and what the answers found there had cost.
+        self.origin: str | None = None
+        self.from_cache = Bill()
         self._served = plan.served
         self._model = plan.model.encode()
         # A cache may know the model under another digest than the destination, if an earlier release began either.
@@ -72,11 +86,11 @@ class Reuse:
 
     def add_call(self, request: Request, key: bytes, row_id: str, answer: Answer) -> None:
         if self.calls:
-            self.calls.add(_call_key(request, key, row_id), answer)
+            self.calls.add(_call_key(request, key, row_id), replace(answer, origin=row_id))
 
     def add_to_cache(self, request: Request, key: bytes, answer: Answer) -> None:
         if self.cache and is_cacheable(request, answer):
-            self.cache.add(key[-KEY_BYTES:], replace(answer, call_tokens=None) if answer.call_tokens else answer)
+            self.cache.add(key[-KEY_BYTES:], replace(answer, call_tokens=None, origin=self.origin))
 
     def _find(self, wanted: Sequence[Wanted]) -> list[tuple[Answer | None, Answer | None]]:
         keys = [_call_key(*one) for one in wanted]
@@ -88,6 +102,7 @@ class Reuse:
             return is_same_model and is_cacheable(missing[key], answer)
 
         cached = self.cache.find(missing, suits) if self.cache else {}
+        self.from_cache.add(Bill.stated(cached.values()))
         return [
             (own[key], None) if key in own else (None, cached.get(one[1][-KEY_BYTES:]))
             for one, key in zip(wanted, keys, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from airflow_llm_provider.checkpoint.reuse import Reuse, stored_key
+from airflow_llm_provider.checkpoint.reuse import Reuse, stored_key, stored_keys
 from airflow_llm_provider.dispatch.queue import RequestGroup
 from airflow_llm_provider.modes.asker import OF_ONE_ROW, Asker, Check, WouldAsk
 from airflow_llm_provider.modes.expected import as_replied
@@ -21,18 +21,24 @@ class RowAsker(Asker):
     Without a ``group`` it replays the row: it gives stored failures too, and raises ``WouldAsk`` for all else.
     """
 
-    __slots__ = ("_repeats", "_reuse", "paid", "recalled", "recalled_tokens")
+    __slots__ = ("_repeats", "_reuse", "_used", "paid", "recalled", "recalled_tokens")
 
     def __init__(self, group: RequestGroup | None, reuse: Reuse, row_id: str, sample: int) -> None:
         super().__init__(group, row_id, sample)
         self._reuse = reuse
         self._repeats: Counter[bytes] | None = None
+        self._used: dict[bytes, None] | None = None
         #: The calls that the engine has answered, and those whose answers were stored, with their tokens.
         self.paid = self.recalled = self.recalled_tokens = 0
 
     @property
     def followed_up(self) -> bool:
         return self._repeats is not None
+
+    @property
+    def used(self) -> bytes | None:
+        """The keys of the row's stored answers, joined, by which they can be erased with it."""
+        return b"".join(self._used) if self._used else None
 
     def ask(self, request: Request) -> Awaitable[Answer]:
         return self._group.ask(request) if self._group else self._replay_first(request)
@@ -59,6 +65,7 @@ class RowAsker(Asker):
         if not self._group:
             return (await self._replay_first(_CONTEXT_LENGTH)).prompt_tokens
         key = self._reuse.key([_CONTEXT_LENGTH], self.sample)
+        self._use(_CONTEXT_LENGTH, key)
         self._reuse.add_call(_CONTEXT_LENGTH, key, self.row_id, Answer(prompt_tokens=self.engine.context_length))
         return self.engine.context_length
 
@@ -70,6 +77,7 @@ class RowAsker(Asker):
     def keep(self, request: Request, reply: Answer, *, paid: bool) -> None:
         request, key = self._numbered(request)
         if not (paid and self._group):
+            self._use(request, key)
             self._count(request, as_replied(reply), paid=False)
             return
         self._save(request, key, as_replied(reply))
@@ -90,6 +98,8 @@ class RowAsker(Asker):
         reply = next(filter(None, await off_loop(self._reuse.find, wanted)), None) if wanted else None
         if not (reply or self._group):
             raise WouldAsk(request)
+        for asked, stored, _ in wanted:
+            self._use(asked, stored)
         return reply
 
     def _of_failure(self, request: Request, key: bytes, *, transient: bool) -> tuple[Request, bytes]:
@@ -112,7 +122,12 @@ class RowAsker(Asker):
     def _save(self, request: Request, key: bytes, reply: Answer) -> None:
         self._count(request, reply, paid=True)
         place = self._of_failure(request, key, transient=reply.error.transient) if reply.error else (request, key)
+        self._use(*place)
         self._reuse.add_call(*place, self.row_id, reply)
+
+    def _use(self, request: Request, key: bytes) -> None:
+        self._used = self._used or {}
+        self._used.update(dict.fromkeys(stored_keys(request, key, self.row_id)))
 
     def _count(self, request: Request, reply: Answer, *, paid: bool) -> None:
         if request.mode in ("count_tokens", "once") or reply.error:

@@ -3,9 +3,11 @@
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from airflow_llm_provider.checkpoint.batches import Batches
 from airflow_llm_provider.checkpoint.counts import total
 from airflow_llm_provider.checkpoint.destination import MANIFEST, PAUSED, SUCCESS, Destination
 from airflow_llm_provider.checkpoint.inventory import Inventory
+from airflow_llm_provider.checkpoint.paid import money, paid_by
 from airflow_llm_provider.checkpoint.tries import TryReader, latest_by_worker, read_shares
 from airflow_llm_provider.errors import InvalidInput
 
@@ -46,6 +48,9 @@ def describe_status(destination: Destination) -> Status:
         ending = f"silent since {one.saved_at.isoformat(timespec='seconds')}" if silent else one.state
         ending += f" at {one.stats.paused}" if one.stats.paused else ""
         workers[one.worker] = f"{ending}, {one.done_rows:,} of {one.rows:,} rows, {one.stats.paid_tokens:,} tokens paid"
+        if (cost := paid_by([one]).cost) is not None:
+            workers[one.worker] += f", at a cost of {money(cost)}"
+    out = [] if manifest else [batch for batch in Batches(destination).all if batch.is_out]
     lines = [
         state,
         f"Model: {plan.fingerprint['engine'].get('model')}" + (f" at {plan.weights}" if plan.weights else ""),
@@ -53,6 +58,8 @@ def describe_status(destination: Destination) -> Status:
         f"Parts: {len(right):,} of {len(plan.parts):,} written",
         f"So far there are {counts.failed:,} failed rows, and {counts.cut_off:,} cut off",
         counts.explain_errors(),
+        f"{counts.forgotten:,} of the rows were erased" if counts.forgotten else "",
+        f"{len(out):,} batch(es) with {sum(one.requests for one in out):,} requests are at the service" if out else "",
         *(f"Worker {number + 1} of {len(workers)}: {said}" for number, said in sorted(workers.items())),
     ]
     return Status("\n".join(filter(None, lines)), counts.rows, plan.rows)

@@ -4,9 +4,14 @@ import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+import msgspec
+
 from airflow_llm_provider.checkpoint.inventory import Inventory
+from airflow_llm_provider.checkpoint.paid import money, paid_by
+from airflow_llm_provider.checkpoint.tries import Try
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
+from airflow_llm_provider.engines.price import Price
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.estimate.backlog import survey_backlog
 from airflow_llm_provider.estimate.figures import JobEstimate, describe
@@ -20,6 +25,7 @@ from airflow_llm_provider.planning.draft import draft
 from airflow_llm_provider.planning.identity import ModelIdentity, identify
 from airflow_llm_provider.planning.opened import Logins
 from airflow_llm_provider.reporting.summary import Summary
+from airflow_llm_provider.storage import join
 from airflow_llm_provider.threads import off_loop
 
 log = logging.getLogger(__name__)
@@ -35,6 +41,7 @@ async def estimate(jobs: Sequence[Job], logins: Logins, rows: int, within: float
     opened = _open_whole(jobs, logins)
     model, plans = await plan_jobs(opened)
     caches, allowance, surveyed, estimates = Caches(model, writable=True), Allowance(), [], []
+    tries = list[Try]()
     if budget := jobs[0].token_budget:
         allowance.lower_to(budget)
     for planned in filter(None, plans):  # All reading is done before the engine starts.
@@ -47,14 +54,26 @@ async def estimate(jobs: Sequence[Job], logins: Logins, rows: int, within: float
                 cost = None
                 if backlog.sample:
                     log.info("Asking a sample of %s rows for %s.", f"{len(backlog.sample):,}", planned.job.folder)
-                    cost = await ask_sample(planned, reuse, backlog.sample, engine, allowance)
+                    cost = await ask_sample(planned, reuse, backlog.sample, engine, allowance, tries)
                 estimates.append(JobEstimate(planned.job.folder, backlog, cost))
     finally:
         await off_loop(model.check_unchanged)
         for store in (store for _, reuse, _ in surveyed for store in reuse.stores):
             await off_loop(store.save)
+        await off_loop(_keep_records, opened[0], tries)
     later = [f"This leaves out {one.job.label}, which reads another's results." for one in opened if one.upstream]
-    return "\n".join([_describe(opened[0], model, estimates, within), *later])
+    paid = [f"The sample has cost {money(spent)}."] if (spent := paid_by(tries).cost) else []
+    return "\n".join([_describe(opened[0], model, estimates, within), *later, *paid])
+
+
+def _keep_records(opened: OpenJob, tries: Sequence[Try]) -> None:
+    """Record what the samples have paid beside their answers, since the destination is to stay as it is."""
+    try:
+        for one in tries:
+            if one.answer_cache:
+                opened.outputs.write(join(one.answer_cache, one.name), msgspec.json.encode(one))
+    except ProviderError as error:
+        log.warning("What the sample has paid can't be recorded in the cache. %s", error)
 
 
 async def estimate_after_preview(
@@ -99,4 +118,12 @@ def _describe(opened: OpenJob, model: ModelIdentity, estimates: Sequence[JobEsti
     job, now = opened.job, datetime.now(UTC)
     if job.pause_at and not within:
         within = (pause_time(job.pause_at, now, opened.run.zone) - now).total_seconds()
-    return describe(estimates, within=within or _NIGHT_SECONDS, budget=job.token_budget, own_engine=not model.is_remote)
+    return describe(
+        estimates,
+        within=within or _NIGHT_SECONDS,
+        budget=job.token_budget,
+        own_engine=not model.is_remote,
+        price=Price.of(job.engine.price),
+        cost_budget=job.cost_budget,
+        through_batch=job.engine.runtime.kind == "batch",
+    )

@@ -5,9 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
+from airflow_llm_provider.checkpoint.paid import cost_of, money
+from airflow_llm_provider.engines.price import Price
 from airflow_llm_provider.estimate.backlog import Backlog
 from airflow_llm_provider.estimate.sample import Cost
 from airflow_llm_provider.reporting.progress import duration
+from airflow_llm_provider.types import Bill
 
 # A short run and a long one differ in ways that no sample shows, such as the engine's warm-up and its prefix cache.
 _TIME_MARGIN = 0.1
@@ -55,6 +58,16 @@ class JobEstimate:
         found = Range.around(self.rows * cost.seconds, _margin(work) + _TIME_MARGIN)
         return found if cost.filled_engine else Range(found.likely, 0, found.high)
 
+    def spending(self, price: Price, through_batch: bool) -> Range:
+        """Return what its tokens and its audio cost."""
+        if not (cost := self.cost):
+            return Range()
+        prompt, sample = round(self.rows * cost.prompt_tokens), cost.bill
+        cached = round(prompt * sample.cached_tokens / max(1, sample.prompt_tokens))
+        audio = self.rows * sample.audio_seconds / len(cost.tokens)
+        likely = cost_of(Bill(prompt, cached, round(self.rows * cost.completion_tokens), audio), price, through_batch)
+        return Range.around(likely, _margin([row[0] * price.input + row[1] * price.output for row in cost.tokens]))
+
     def lines(self) -> list[str]:
         backlog, cost = self.backlog, self.cost
         cached = backlog.cached + (cost.cached if cost else 0)
@@ -74,7 +87,16 @@ class JobEstimate:
         return lines
 
 
-def describe(estimates: Sequence[JobEstimate], *, within: float, budget: int | None, own_engine: bool) -> str:
+def describe(
+    estimates: Sequence[JobEstimate],
+    *,
+    within: float,
+    budget: int | None,
+    own_engine: bool,
+    price: Price | None = None,
+    cost_budget: float | None = None,
+    through_batch: bool = False,
+) -> str:
     """Describe a task's jobs, and their total.
 
     :param within: The seconds that the task may take. With none, it is past its ``pause_at``.
@@ -92,15 +114,25 @@ def describe(estimates: Sequence[JobEstimate], *, within: float, budget: int | N
         f"  Tokens: {tokens.likely:,.0f} ({tokens.low:,.0f} to {tokens.high:,.0f})",
         f"  Time on one worker: {duration(time.likely)} ({spread}), with {duration(startup)} of start-up",
     ]
+    hours = Range()
     if accelerators := max(cost.accelerators for cost in costs):
         first = max(cost.startup_accelerator_seconds for cost in costs)
-        likely, low, high = ((first + seconds * accelerators) / 3600 for seconds in astuple(work))
-        spread = f"{low:,.2f} to {high:,.2f}" if filled else "or much less"
-        lines.append(f"  Accelerator-hours: {likely:,.2f} ({spread})")
+        hours = Range(*((first + seconds * accelerators) / 3600 for seconds in astuple(work)))
+        spread = f"{hours.low:,.2f} to {hours.high:,.2f}" if filled else "or much less"
+        lines.append(f"  Accelerator-hours: {hours.likely:,.2f} ({spread})")
+    spent = Range()
+    if price:
+        spent = Range(*(each * price.accelerator_hour for each in astuple(hours)))
+        spent = sum((one.spending(price, through_batch) for one in estimates), spent)
+        lines.append(f"  Cost: {money(spent.likely)} ({money(spent.low)} to {money(spent.high)})")
     if not filled:
         lines.append("The sample was too small to fill the engine, so the time is likely to be far too high.")
     if budget and tokens.high > budget:
         lines.append(f"It {'will' if tokens.low > budget else 'may'} pause at its token_budget of {budget:,}.")
+    if cost_budget and spent.high > cost_budget:
+        lines.append(
+            f"It {'will' if spent.low > cost_budget else 'may'} pause at its cost_budget of {money(cost_budget)}."
+        )
     if within <= 0:
         lines.append("Its pause_at has passed, so it would pause at once.")
     else:

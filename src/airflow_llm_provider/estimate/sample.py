@@ -1,14 +1,19 @@
 """Measures what a row costs, by asking a sample or from the results of a preview."""
 
+import asyncio
+import math
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NoReturn
 
 from airflow_llm_provider.checkpoint.counts import Counts, allowed_failures
+from airflow_llm_provider.checkpoint.paid import paid_by
 from airflow_llm_provider.checkpoint.reuse import Reuse, is_cacheable
 from airflow_llm_provider.checkpoint.row_asker import RowAsker
-from airflow_llm_provider.checkpoint.tries import read_tries
+from airflow_llm_provider.checkpoint.tries import RunStats, Try, read_tries
 from airflow_llm_provider.dispatch.allowance import Allowance
 from airflow_llm_provider.dispatch.dispatcher import Dispatcher
 from airflow_llm_provider.dispatch.order import Item, item_for
@@ -20,7 +25,7 @@ from airflow_llm_provider.modes.base import Prepared
 from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.reporting.summary import Summary
 from airflow_llm_provider.threads import first_of
-from airflow_llm_provider.types import Answer
+from airflow_llm_provider.types import Answer, Bill
 
 # An engine on a GPU works on hundreds of requests at once.
 _PREVIEW_THAT_FILLS = 2000
@@ -32,6 +37,8 @@ class Cost:
 
     prompt_tokens: float
     completion_tokens: float
+    #: All that the sample was billed for.
+    bill: Bill = field(default_factory=Bill)
     seconds: float
     startup_seconds: float
     #: Those that answered, and what was paid for before they could. A wait for a place takes time, but holds none.
@@ -48,9 +55,19 @@ class Cost:
 
 
 async def ask_sample(
-    planned: PlannedJob, reuse: Reuse, rows: Sequence[Unanswered], engine: Dispatcher, allowance: Allowance
+    planned: PlannedJob,
+    reuse: Reuse,
+    rows: Sequence[Unanswered],
+    engine: Dispatcher,
+    allowance: Allowance,
+    tries: list[Try],
 ) -> Cost:
-    """Ask the rows as a run would. Their answers go to the answer cache, and nowhere else."""
+    """Ask the rows as a run would. Their answers go to the answer cache, and nowhere else.
+
+    :param tries: The records of the samples before this one, which it joins.
+    """
+    share = {"worker": 0, "workers": 1, "rows": len(rows), "done_rows": 0, "stats": (stats := RunStats())}
+    tries.append(record := Try.begin(planned.job, planned.run, planned.plan.id, state="failed", **share))
     mode, timed = planned.new_mode(), list[Timed]()
     tokens: list[tuple[int, int]] = []
     counts, cached, completion = Counts(), 0, 0
@@ -77,20 +94,38 @@ async def ask_sample(
         await queue.join()
 
     async def stop_at_budget() -> None:
-        await queue.paused()
+        limit = await queue.paused()
         if len(tokens) < len(rows):
-            raise Paused("The sample alone has reached token_budget, so there is no estimate. Try fewer --rows.")
+            raise Paused(f"The sample alone has reached {limit}, so there is no estimate. Try fewer --rows.")
 
+    def note() -> None:
+        stats.bill, stats.paid_tokens, record.saved_at = queue.bill, queue.paid_tokens, datetime.now(UTC)
+        stats.accelerator_seconds, record.done_rows = pool.accelerator_seconds - leased, len(tokens)
+
+    async def watch_cost() -> NoReturn:
+        while True:
+            await asyncio.sleep(0.02)
+            note()
+            if (paid_by(tries).cost or 0) >= (planned.job.cost_budget or math.inf):
+                allowance.reach("cost_budget")
+
+    record.through_batch, reuse.origin = False, planned.job.folder  # A sample is asked live.
     pool, leased = engine.pool, engine.pool.accelerator_seconds
     with engine.open(planned.job.limits(mode), allowance) as queue:
-        await first_of(ask_all(), stop_at_budget())
+        try:
+            await first_of(ask_all(), stop_at_budget(), watch_cost())
+        finally:
+            note()
+    record.state = "finished"
     if counts.failed == len(rows):
         raise ProviderError(f"Every row of the sample has failed, so there is no estimate:\n{counts.explain_errors()}")
     working = pool.accelerators_at_work * (time.monotonic() - queue.ready_at) if queue.ready_at else 0
     seconds, filled = seconds_per_row(timed) if timed else (0, True)
     return Cost(
-        prompt_tokens=max(0, queue.paid_tokens - completion) / len(rows),
+        # The bill has a server's probe too, and the results have the tokens of stored answers.
+        prompt_tokens=min(queue.bill.prompt_tokens, counts.prompt_tokens or math.inf) / len(rows),
         completion_tokens=completion / len(rows),
+        bill=queue.bill,
         seconds=seconds * len(timed) / len(rows),
         startup_seconds=queue.ready_at - queue.needed_at if queue.ready_at and queue.needed_at else 0,
         accelerators=pool.accelerators_at_work,
@@ -124,9 +159,11 @@ def cost_of_preview(planned: PlannedJob, summary: Summary, spread: Sequence[Unan
     first = _mean_length(row for part in parts for row in part.rows if isinstance(row, Prepared))
     tokens = [(answer.prompt_tokens or 0, answer.completion_tokens or 0) for answer in answers]
     accelerators = max((one.stats.accelerators for one in read_tries(planned.destination, planned.run.id)), default=0)
+    audio_seconds = summary["paid"]["audio_seconds"] * len(answers) / asked
     return Cost(
         prompt_tokens=summary["prompt_tokens"] / len(answers) * _mean_length(row.prepared for row in spread) / first,
         completion_tokens=summary["completion_tokens"] / len(answers),
+        bill=Bill(summary["prompt_tokens"], summary["cached_tokens"], summary["completion_tokens"], audio_seconds),
         seconds=summary["run_seconds"] / asked,
         startup_seconds=summary["startup_seconds"],
         accelerators=accelerators,

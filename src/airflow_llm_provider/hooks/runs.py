@@ -8,13 +8,15 @@ from typing import Any
 
 from airflow.sdk import get_current_context
 
-from airflow_llm_provider.errors import Paused
+from airflow_llm_provider.errors import Paused, ProviderError
 from airflow_llm_provider.types import RunInfo
 
 try:
     from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 except ImportError:  # Airflow 3.1
     from airflow.exceptions import AirflowFailException, AirflowSkipException  # type: ignore[no-redef]
+
+_DESTINATIONS = "_destinations"
 
 
 def run_of(context: Mapping[str, Any]) -> RunInfo:
@@ -24,6 +26,7 @@ def run_of(context: Mapping[str, Any]) -> RunInfo:
     # Airflow raises clear_number whenever a task of the run is cleared, and a retry changes none of these.
     started_at, clears = (dag_run.start_date or dag_run.run_after).astimezone(UTC), dag_run.clear_number or 0
     digest = hashlib.sha256(f"{dag_run.dag_id} {dag_run.run_id} {clears}".encode()).hexdigest()
+    index = ti.map_index if isinstance(ti.map_index, int) and ti.map_index >= 0 else None
     return RunInfo(
         id=f"{started_at:%Y%m%dT%H%M%SZ}-{digest[:8]}",
         started_at=_command_began() if _is_test() else started_at,
@@ -32,8 +35,30 @@ def run_of(context: Mapping[str, Any]) -> RunInfo:
         dag_run_id=dag_run.run_id,
         task_id=ti.task_id,
         try_number=ti.try_number,
+        map_index=index,
+        meet=None if index is None else _Instances(ti).meet,
         cleared=clears > 0,
     )
+
+
+class _Instances:
+    """A mapped task's instances find each other's destinations through an XCom."""
+
+    def __init__(self, ti: Any) -> None:
+        self._ti, self._told = ti, False
+
+    def meet(self, own: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        ti = self._ti
+        try:
+            if not self._told:  # A task that uses the hook may have run other jobs before these.
+                earlier = ti.xcom_pull(task_ids=ti.task_id, key=_DESTINATIONS, map_indexes=ti.map_index) or []
+                ti.xcom_push(_DESTINATIONS, [*earlier, *own])
+                self._told = True
+            # With a list of tasks, the result is a list even if there is only one instance.
+            by_instance = ti.xcom_pull(task_ids=[ti.task_id], key=_DESTINATIONS)
+        except Exception as error:
+            raise ProviderError(f"Airflow can't say where the task's other instances write: {error}") from error
+        return [place for places in by_instance for place in places or ()]
 
 
 def _is_test() -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from airflow_llm_provider.checkpoint.erased import read_erasures, shards_without_erased_rows
 from airflow_llm_provider.checkpoint.inventory import Inventory, PartResults, Saved
 from airflow_llm_provider.checkpoint.journal import encode_answers
 from airflow_llm_provider.checkpoint.plan import Part, Plan
@@ -37,7 +38,11 @@ def confirm_or_refuse(planned: PlannedJob, inventory: Inventory, caches: Caches)
         return planned
     comparison = Comparison(planned, inventory, inventory.plan, caches)
     comparison.compare(saved for saved in inventory.paid if not planned.plan.accepts(saved.name, saved.provenance))
-    refuse_unless_allowed(planned.job, comparison.of_job, list(comparison.of_inputs.values()), comparison.notes)
+    # Erased rows may leave the source with no overwrite, since the other rows' answers are carried over by their keys.
+    erasures = read_erasures(inventory.destination, inventory.files) if inventory.plan.reading > 1 else {}
+    expected = shards_without_erased_rows(erasures, inventory.plan, planned.plan)
+    of_inputs = [change for shard, change in comparison.of_inputs.items() if shard not in expected]
+    refuse_unless_allowed(planned.job, comparison.of_job, of_inputs, comparison.notes)
     return dataclasses.replace(planned, confirmed=comparison.confirmed)
 
 

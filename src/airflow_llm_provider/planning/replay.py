@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.reuse import Reuse, follow_up_key, stored_key
 from airflow_llm_provider.checkpoint.row_asker import RowAsker
+from airflow_llm_provider.checkpoint.row_keys import is_erased
 from airflow_llm_provider.checkpoint.wordings import Wordings
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.modes.asker import Check, WouldAsk
@@ -71,6 +72,8 @@ class Replay:
 
         :param same_requests: Whether the row is known to begin with the requests that ``saved`` was made from.
         """
+        if same_requests and is_erased(saved):
+            return saved
         if isinstance(row, Answer):
             return row
         if row.direct:
@@ -85,7 +88,7 @@ class Replay:
             return NewRequest(unanswered.request, tuple(asker.answers))
         if answer.error and answer.error.transient and not saved.error:
             raise ProviderError(f"The row {row_id} can't be checked against its stored result: {answer.error.message}")
-        return replace(answer, model=saved.model)
+        return replace(answer, model=saved.model, used=asker.used)
 
     def earlier_prompts(
         self, new: NewRequest, saved: Answer, values: list[object], row_id: str, sample: int

@@ -63,7 +63,7 @@ def shortened(text: str, limit: int) -> str:
 def _text(content: object) -> str:
     if isinstance(content, list):
         return " ".join(str(part.get("text", "[image]")) for part in content)
-    return str(content or "")
+    return f"[{len(content):,} bytes]" if isinstance(content, bytes) else str(content or "")
 
 
 def _labelled(label: str, text: str, limit: int) -> str:

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from airflow_llm_provider.checkpoint.counts import Counts
+from airflow_llm_provider.checkpoint.paid import money
 from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.types import Answer
@@ -25,6 +27,8 @@ class Progress:
         self.counts = finished
         self.stats = RunStats()
         self._rows = rows
+        #: Says what the try has cost so far, if it has a price.
+        self.cost: Callable[[], float | None] = lambda: None
 
     def answered(self, answer: Answer, stored_tokens: int, *, reused: bool) -> None:
         """Count a row's result, some of whose tokens may have come from stored answers."""
@@ -37,7 +41,7 @@ class Progress:
     def note(self, queue: RequestQueue) -> None:
         """Bring the figures that come from the queue up to date."""
         stats, now = self.stats, time.monotonic()
-        stats.paid_tokens = queue.paid_tokens
+        stats.paid_tokens, stats.bill = queue.paid_tokens, queue.bill
         stats.restarts, stats.retries, stats.engine_version = queue.restarts, queue.retries, queue.engine.version
         if queue.needed_at:
             stats.startup_seconds = (queue.ready_at or now) - queue.needed_at
@@ -62,6 +66,7 @@ class Progress:
                         timeline[:], step = timeline[::2], step * 2
                     speed = (now[2] - logged[2]) / (now[0] - logged[0])
                     state = f"{self.counts.failed:,} failed, {speed:,.0f} tokens/s, {queue.in_flight:,} in flight"
+                    state += "" if (cost := self.cost()) is None else f", {money(cost)} paid"
                     bar.set_postfix_str(state, refresh=False)
                     bar.update(self.counts.rows - bar.n)
                     if now[0] - logged[0] >= LOG_SECONDS:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_llm_provider.checkpoint.counts import Counts
+from airflow_llm_provider.checkpoint.paid import money, paid_by
 from airflow_llm_provider.checkpoint.plan import FORMAT_VERSION
-from airflow_llm_provider.checkpoint.tries import RunStats
+from airflow_llm_provider.checkpoint.tries import RunStats, Try
+from airflow_llm_provider.engines.price import Price
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.reporting.progress import duration
 
@@ -18,7 +20,14 @@ _COUNTED = ("rows", "failed", "skipped", "cut_off", "empty", "truncated", "promp
 _SUMMED = ("new_rows", "reused", "new_tokens", "cached_tokens", "duplicates", "retries", "restarts")
 
 
-def summarise(job: Job, counts: Counts, by_worker: Sequence[RunStats]) -> Summary:
+def counted_rows(counts: Counts) -> Summary:
+    found = {name: getattr(counts, name) for name in _COUNTED}
+    return found | {"rows": counts.rows - counts.forgotten, "erased": counts.forgotten}
+
+
+def summarise(job: Job, counts: Counts, by_worker: Sequence[RunStats], tries: Sequence[Try] = ()) -> Summary:
+    """Sum up what the results hold, what this try's workers did, and what all the run's ``tries`` paid for."""
+
     def summed(name: str) -> Any:
         return sum(getattr(stats, name) for stats in by_worker)
 
@@ -33,11 +42,12 @@ def summarise(job: Job, counts: Counts, by_worker: Sequence[RunStats]) -> Summar
         "preview": job.preview,
         "paused": False,
         "rows_left": 0,
-        **{name: getattr(counts, name) for name in _COUNTED},
+        **counted_rows(counts),
         **{name: summed(name) for name in _SUMMED},
         "startup_seconds": longest("startup_seconds"),
         "run_seconds": longest("run_seconds"),
         "accelerator_hours": round(summed("accelerator_seconds") / 3600, 4),
+        "paid": paid_by(tries, Price.of(job.engine.price)).as_json(),
     }
 
 
@@ -50,6 +60,8 @@ def log_summary(job: Job, summary: Summary, counts: Counts) -> None:
         said += f"at {summary['new_tokens'] / seconds:,.0f} tokens/s, with {{restarts}} restart(s). "
     elif not summary["new_rows"]:
         said += "Nothing was left to ask. "
+    if (cost := summary["paid"]["cost"]) is not None:
+        said += f"This run has cost {money(cost)}. "
     log.info("%s%sResults: %s", f"{job.name}: " if job.name else "", said.format_map(summary), summary["destination"])
     if counts.failed:
         log.warning("Failed rows have their error in the results:\n%s", counts.explain_errors())

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import msgspec
 
+from airflow_llm_provider.checkpoint.paid import paid_by
 from airflow_llm_provider.checkpoint.tries import Try
 from airflow_llm_provider.dispatch.queue import RequestQueue
 from airflow_llm_provider.errors import ProviderError
@@ -21,26 +22,21 @@ log = logging.getLogger(__name__)
 class Recorder:
     def __init__(self, share: WorkerShare, progress: Progress) -> None:
         self._destination, self._progress = share.planned.destination, progress
-        run, now = share.planned.run, datetime.now(UTC)
-        self.record = Try(
-            run_id=run.id,
-            plan_id=share.plan.id,
-            dag_id=run.dag_id,
-            dag_run_id=run.dag_run_id,
-            task_id=run.task_id,
-            try_number=run.try_number,
+        self.record = Try.begin(
+            share.planned.job,
+            share.planned.run,
+            share.plan.id,
             worker=share.index,
             workers=share.workers,
-            started_at=now,
-            saved_at=now,
             rows=share.rows,
             done_rows=progress.counts.rows,
             stats=progress.stats,
         )
+        progress.cost = lambda: paid_by([self.record]).cost
         #: The worker's queue, for as long as it is asking.
         self.queue: RequestQueue | None = None
         self._upload: Future[None] | None = None
-        self._saved_tokens = 0
+        self._saved = paid_by([self.record])
 
     def update(self) -> Try:
         if self.queue:
@@ -49,13 +45,13 @@ class Recorder:
         return self.record
 
     async def save_if_paid(self) -> None:
-        if self.update().stats.paid_tokens > self._saved_tokens:
+        if paid_by([self.update()]) != self._saved:
             await self.save()
 
     async def save(self) -> None:
         while self._upload and not self._upload.done():  # An older record must not land after a newer one.
             await asyncio.sleep(0.01)
-        self.record.saved_at, self._saved_tokens = datetime.now(UTC), self.update().stats.paid_tokens
+        self.record.saved_at, self._saved = datetime.now(UTC), paid_by([self.update()])
         self._upload = in_thread(self._destination.write, self.record.name, msgspec.json.encode(self.record))
         await asyncio.wrap_future(self._upload)
 

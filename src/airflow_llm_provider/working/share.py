@@ -11,6 +11,7 @@ from airflow_llm_provider.checkpoint.destination import SUCCESS, Footer, encode_
 from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.checkpoint.journal import decode_answers, encode_answers
 from airflow_llm_provider.checkpoint.plan import Part, Provenance, row_id
+from airflow_llm_provider.checkpoint.row_keys import is_erased
 from airflow_llm_provider.checkpoint.wordings import Wordings
 from airflow_llm_provider.modes.base import Mode, Prepared
 from airflow_llm_provider.modes.prompts.reader import Row
@@ -19,6 +20,7 @@ from airflow_llm_provider.planning.reading import RenderedPart, read_tables, ren
 from airflow_llm_provider.scratch import Kept, Scratch
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import Answer
+from airflow_llm_provider.working.departures import note_replaced
 
 # Small shards are read ahead, or the store's latency would set the pace. Large ones would only hold buffers.
 _SHARDS_AHEAD, _SMALL_BYTES, _FEW_ROWS = 4, 8 << 20, 10_000
@@ -93,6 +95,7 @@ class WorkerShare:
     def clear(self) -> None:
         """Remove the parts that this plan replaces, and any ``_SUCCESS`` that the run before it wrote at its end."""
         self.planned.destination.delete([SUCCESS])
+        note_replaced(self.inventory, self.plan)
         self.planned.destination.delete(self.inventory.footers.keys() - self.inventory.right_parts(self.plan).keys())
 
     def encode(self, opened: OpenPart, provenance: Provenance) -> bytes:
@@ -101,6 +104,8 @@ class WorkerShare:
         for row, answer in enumerate(answers):
             counts.count(answer, part.shard.name, part.start + row // samples)
         table = self.planned.columns.table(part, opened.table(), answers)
+        if counts.forgotten:
+            table = table.filter(pa.array([not is_erased(answer) for answer in answers]))
         footer, keys = Footer(provenance=provenance, counts=counts), self.planned.columns.row_keys(answers)
         return encode_part(table, footer, keys)
 

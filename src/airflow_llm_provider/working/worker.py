@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.checkpoint.classifier import Classifier
 from airflow_llm_provider.checkpoint.counts import Counts, FirstRows, check_failures
-from airflow_llm_provider.checkpoint.reuse import follow_up_key, stored_key
+from airflow_llm_provider.checkpoint.reuse import follow_up_key, other_key, stored_key
 from airflow_llm_provider.checkpoint.row_asker import RowAsker
 from airflow_llm_provider.checkpoint.tries import RunStats
 from airflow_llm_provider.dispatch.order import Item, SendOrder
@@ -57,6 +57,7 @@ class Worker:
         job = self._job.name or (None if turn.is_alone else self._job.folder)
         worker = f"Worker {share.index + 1} of {share.workers}" if share.workers > 1 else None
         self._progress = Progress(share.rows, share.finished, ", ".join(filter(None, (worker, job))))
+        self._reuse.origin, self._progress.stats.from_cache = self._job.folder, self._reuse.from_cache
         self._recorder = Recorder(share, self._progress)
         turn.ledger.add(share.planned, self._recorder)
         self._order = SendOrder[Work]()
@@ -92,6 +93,7 @@ class Worker:
         ) as queue:
             work = all_of(self._read(queue), self._send(queue))
             self._recorder.queue = queue
+            queue.pay(self._share.planned.probed)
             try:
                 await first_of(work, self._pause(queue), queue.failed(), self._progress.show(queue))
             finally:
@@ -144,7 +146,7 @@ class Worker:
                 continue
             # An input row's samples follow each other, and are blamed together.
             if (row := item.rows[0] - item.rows[0] % PART_STEP % samples) != group_row:
-                group, group_row = RequestGroup(queue), row
+                group, group_row = RequestGroup(queue, -item.place), row
             if self._results.is_behind:
                 await self._wait_for_destination()
             await queue.start(self._answer, (item, group, self._order.provisional or self._shares_answers))
@@ -187,11 +189,11 @@ class Worker:
             self._first_rows.failed(place, answer.error)
         self._progress.answered(answer, asker.recalled_tokens, reused=bool(asker.recalled and not asker.paid))
         if not prepared.direct:
-            return answer
+            return replace(answer, used=asker.used, origin=None)
         if asker.followed_up:
-            return replace(answer, key=follow_up_key(key, self._share.plan.fingerprint))
+            return replace(answer, key=follow_up_key(key, self._share.plan.fingerprint), used=asker.used, origin=None)
         self._reuse.add_to_cache(prepared.requests[0], key, answer)
-        return replace(answer, key=stored_key(key))
+        return replace(answer, key=stored_key(key), used=other_key(key))
 
     def _asker(self, group: RequestGroup, prepared: Prepared, opened: OpenPart, number: int) -> RowAsker:
         arguments = (group, self._reuse, opened.row_id(number), number % self._reuse.samples)

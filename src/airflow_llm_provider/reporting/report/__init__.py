@@ -1,7 +1,7 @@
 """Writes the reports of a run, however it ends, unless it is told to stop and so has no time.
 
-A destination's ``_report.html`` shows its own job as the latest run left it. The run's own report shows all the
-task's jobs, and lies below ``_runs/`` in the first destination, where no later run replaces it.
+A destination's ``_report.html`` shows its own job as the latest run left it. Each try's own report shows all the
+task's jobs, and lies below ``_runs/`` in the first destination, where no later try replaces it.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from airflow_llm_provider.checkpoint.destination import REPORT
 from airflow_llm_provider.checkpoint.tries import RUNS
 from airflow_llm_provider.errors import ProviderError
 from airflow_llm_provider.planning import OpenJob, PlannedJob
+from airflow_llm_provider.reporting.report.blanking import blank_reports, reports_of_runs
 from airflow_llm_provider.reporting.report.page import render_page
 from airflow_llm_provider.reporting.report.section import Section
 from airflow_llm_provider.reporting.report.survey import CUT_OFF
@@ -48,6 +49,12 @@ class RunReport:
     def failed(self, opened: OpenJob, error: ProviderError) -> None:
         self._failures[opened.job.folder] = error
 
+    def blank_earlier(self, planned: PlannedJob) -> None:
+        """Take a job's rows out of the reports of its earlier runs, which may lie in another job's destination."""
+        blank_reports(planned.destination, reports_of_runs(planned.destination))
+        if (first := next(iter(self._jobs.values()))).job.folder != planned.job.folder:
+            blank_reports(first.destination, reports_of_runs(first.destination), only_of_several_jobs=True)
+
     def write_job(self, planned: PlannedJob, error: ProviderError | None = None) -> None:
         """Write a destination's report. This blocks."""
         section = Section.read(planned, self._began, error, max(_FEWEST_ROWS, _MOST_ROWS // len(self._jobs)))
@@ -78,8 +85,10 @@ class RunReport:
         for section in sections:
             _log_steps(section, f"{section.name}: " if sections[1:] else "")
         run, page = home.run, render_page(sections)
-        task = run.task_id if self._worker is None else f"{run.task_id or 'worker'}-{self._worker}"
-        home.destination.write(name := "/".join(filter(None, [RUNS, run.id, task, REPORT])), page)
+        index = run.map_index if self._worker is None else self._worker
+        task = run.task_id if index is None else f"{run.task_id or 'worker'}-{index}"
+        name = "/".join(filter(None, [RUNS, run.id, task, f"try-{run.try_number}" if run.try_number else "", REPORT]))
+        home.destination.write(name, page)
         url = join(home.job.folder, name)
         log.info("%s Report: %s", verdict_of(sections), url)
         if run.on_report:

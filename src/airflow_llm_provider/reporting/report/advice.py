@@ -1,7 +1,7 @@
 """Says what to do about each kind of failed or cut-off row. A run that follows the advice is never refused."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.reporting.report.survey import CUT_OFF, Survey
@@ -9,6 +9,7 @@ from airflow_llm_provider.runtimes import Remote
 
 _INPUTS, _ANYTHING = 'overwrite="inputs"', "overwrite=True"
 _MEND_ROWS = "Mend or remove these rows in the source, and run the job again with"
+_INSTEAD = f" That needs {_ANYTHING} instead."
 _MOST_TIMES = 20
 
 
@@ -32,7 +33,14 @@ def next_steps(job: Job, survey: Survey) -> list[NextStep]:
     mended = ("invalid_output",) if job.preview else (CUT_OFF, "invalid_output")
     again = {kind: rows for kind, rows in survey.kinds.items() if can_ask_again and kind in mended}
     steps = [NextStep({kind: rows}, *_advice(job, kind)) for kind, rows in survey.kinds.items() if kind not in again]
-    return [*steps, _ask_again(job, again, survey.has_keys)] if again else steps
+    steps += [_ask_again(job, again, survey.has_keys)] if again else []
+    if not any(_ANYTHING in step.arguments for step in steps):
+        return steps
+    # One run can follow all the steps, and the wider permission covers the other.
+    return [
+        replace(step, arguments=step.arguments.replace(_INPUTS, _ANYTHING), note=step.note.replace(_INSTEAD, ""))
+        for step in steps
+    ]
 
 
 def _ask_again(job: Job, kinds: dict[str, int], keeps_answers: bool) -> NextStep:
@@ -74,15 +82,15 @@ def _advice(job: Job, kind: str) -> tuple[str, ...]:
                 "Only these rows are asked again.",
             )
         case "invalid_input" if job.function:
-            return _MEND_ROWS, _INPUTS, f"If the fault is in your function, mend that, and use {_ANYTHING}."
+            return _MEND_ROWS, _INPUTS, f"If the fault is in your function, mend that.{_INSTEAD}"
         case "invalid_input":
             return _MEND_ROWS, _INPUTS
         case "too_long":
-            ways = ["raise the engine's context length, which needs no overwrite"] * ours
+            ways = ["Or raise the engine's context length, which needs no overwrite."] * ours
             if "truncate_column" in job.engine.features and not (job.truncate_column or job.steps):
-                ways.append(f"name the long column in truncate_column, with {_ANYTHING}")
+                ways.append(f"Or name the long column in truncate_column.{_INSTEAD}")
             shorten = "Shorten these rows in the source, and run the job again with"
-            return shorten, _INPUTS, " ".join(f"Or {way}." for way in ways)
+            return shorten, _INPUTS, " ".join(ways)
         case "rejected" | "crashed_engine":
             return (
                 _MEND_ROWS,
@@ -96,7 +104,7 @@ def _advice(job: Job, kind: str) -> tuple[str, ...]:
                 "Saved calls are not paid for again.",
             )
         case "invalid_output" if not job.steps:
-            return _MEND_ROWS, _INPUTS, f"If the model's numbers overflow, choose a wider dtype, with {_ANYTHING}."
+            return _MEND_ROWS, _INPUTS, f"If the model's numbers overflow, choose a wider dtype.{_INSTEAD}"
         case "invalid_output":
             return "Let the steps function catch RowFailed and ask again, and run the job with", _ANYTHING
     if job.preview:

@@ -9,6 +9,7 @@ from airflow_llm_provider.pages.plots import Bar
 from airflow_llm_provider.reporting.progress import duration
 from airflow_llm_provider.reporting.report.section import Section, summed
 from airflow_llm_provider.reporting.report.survey import Survey
+from airflow_llm_provider.types import RunInfo
 
 _MOST_RANGES, _MOST_LINES = 8, 16
 
@@ -26,6 +27,8 @@ def length_bars(survey: Survey, max_tokens: int) -> list[Bar]:
         rows = round(sum(count for tokens, count in lengths.items() if above < tokens <= most) / survey.measured)
         label = f"up to {most:,}" if above < 0 else f"{most:,}" if most == above + 1 else f"{above + 1:,} to {most:,}"
         bars.append(Bar(label, rows, f"{about * bool(rows)}{rows:,}"))
+    if again := round(survey.asked_again / survey.measured):
+        bars.append(Bar("asked again", again, f"{about}{again:,}"))
     return [*bars, Bar("cut off", survey.counts.cut_off, f"{survey.counts.cut_off:,}", "trouble")]
 
 
@@ -55,6 +58,13 @@ def throughput(section: Section) -> tuple[str, list[tuple[str, list[tuple[float,
 def try_name(one: Try) -> str:
     name = f"Try {one.try_number}" if one.try_number else "Run"
     return f"Worker {one.worker + 1} of {one.workers}, {name.lower()}" if one.workers > 1 else name
+
+
+def other_name(one: Try, run: RunInfo) -> str:
+    """Name a try that isn't one of this run's, so that no two lines of the table look like the same try."""
+    if not (run.dag_id and (one.dag_id, one.dag_run_id) == (run.dag_id, run.dag_run_id)):
+        return "Another run"
+    return "Another task" if one.run_id == run.id else "Before the clear"
 
 
 def _steps(stats: RunStats, unit: str) -> list[tuple[float, float]]:

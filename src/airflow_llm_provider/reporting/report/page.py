@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from airflow_llm_provider.checkpoint.paid import money, paid_by
 from airflow_llm_provider.pages.rendering import render
 from airflow_llm_provider.reporting.preview import shortened
 from airflow_llm_provider.reporting.progress import duration
@@ -13,6 +14,12 @@ from airflow_llm_provider.reporting.report.verdict import counted, severity, ver
 
 # The rows' texts share this many characters, so that a browser opens the file at once.
 _CHARACTERS = 6_000_000
+_LONGEST_LABEL = 120
+
+
+def _label(text: str) -> str:
+    """Shorten an id, and spell out the characters that would turn or break the line around it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shortened(text, _LONGEST_LABEL))
 
 
 def render_page(sections: Sequence[Section]) -> bytes:
@@ -21,6 +28,9 @@ def render_page(sections: Sequence[Section]) -> bytes:
     helpers = {
         "figures": figures,
         "summed": summed,
+        "paid_by": paid_by,
+        "money": money,
+        "label": _label,
         "verdict_of": verdict_of,
         "duration": duration,
         "counted": counted,

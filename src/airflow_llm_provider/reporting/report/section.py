@@ -5,8 +5,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from airflow_llm_provider.checkpoint.counts import check_failures
 from airflow_llm_provider.checkpoint.tries import RunStats, Try, read_tries
-from airflow_llm_provider.errors import Paused, ProviderError
+from airflow_llm_provider.engines.price import Price
+from airflow_llm_provider.errors import Paused, ProviderError, TooManyErrors
 from airflow_llm_provider.planning import OpenJob, PlannedJob
 from airflow_llm_provider.reporting.report.advice import NextStep, next_steps
 from airflow_llm_provider.reporting.report.asked import add_prompts
@@ -56,12 +58,40 @@ class Section:
 
     @cached_property
     def own_tries(self) -> list[Try]:
-        """The tries of this run. Those from before a Dag run was cleared belong to it too."""
-        run = self.opened.run
-        same = (run.dag_id, run.dag_run_id)
-        return [
-            one for one in self.tries if one.run_id == run.id or (run.dag_id and (one.dag_id, one.dag_run_id) == same)
-        ]
+        """The tries of this task, or of its group's workers, since the Dag run began or was last cleared."""
+        run, plan_id = self.opened.run, self.opened.plan.id if isinstance(self.opened, PlannedJob) else None
+        tasks = {run.task_id, *(one.task_id for one in self.tries if one.plan_id == plan_id)}
+        return [one for one in self.tries if one.run_id == run.id and one.task_id in tasks]
+
+    @cached_property
+    def last_tries(self) -> list[Try]:
+        """Each worker's last try in this run."""
+        return list({one.worker: one for one in self.own_tries}.values())
+
+    @cached_property
+    def broken_off(self) -> list[Try]:
+        """This run's tries that were killed or stopped, and so have no report of their own."""
+        return [one for one in self.own_tries if one.state == "stopped" or self.was_killed(one)]
+
+    def was_killed(self, one: Try) -> bool:
+        """Say whether a try has left no word of its end, and can't be running any more."""
+        later = (other for other in self.tries if other.started_at > one.started_at)
+        is_replaced = any(other.worker == one.worker or other.plan_id != one.plan_id for other in later)
+        return one.state == "running" and (is_replaced or (one.workers == 1 and one.started_at < self.began))
+
+    @property
+    def cause(self) -> str:
+        """Why the job didn't finish. Failures are counted again, since more may have come in while it stopped."""
+        try:
+            if isinstance(self.error, TooManyErrors) and self.survey:
+                check_failures(self.opened.job, self.planned_rows, self.survey.counts)
+        except TooManyErrors as recounted:
+            return str(recounted)
+        return str(self.error)
+
+    @property
+    def price(self) -> Price | None:
+        return Price.of(self.opened.job.engine.price)
 
     @property
     def engine_version(self) -> str | None:

@@ -1,5 +1,6 @@
 """Finds out what a destination holds, from its parts and its journal, so that a report can't disagree with them."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ from airflow_llm_provider.checkpoint.row_keys import RowKeys
 from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.reporting.preview import answer_text, shortened
 from airflow_llm_provider.threads import in_parallel
-from airflow_llm_provider.types import Answer
+from airflow_llm_provider.types import KEY_BYTES, Answer
 
 #: These count as kinds of row, beside the kinds of error.
 CUT_OFF, _EXAMPLE = "cut_off", "example"
@@ -70,6 +71,10 @@ class Survey:
         self.in_journal = 0
         #: How many whole answers have each number of tokens, and the share of the rows that were measured.
         self.lengths, self.measured = Counter[int](), 1.0
+        #: The measured answers that ``ask_again`` has mended. Their results count the tokens of all their requests.
+        self.asked_again = 0
+        most_tokens = None if planned.job.sampling_column else planned.job.make_mode().sampling.get("max_tokens")
+        self._longest_first = most_tokens or math.inf
         self._shown: dict[tuple[str, int], ShownRow] = {}
         self._taken = Counter[str]()
         if right:
@@ -113,13 +118,14 @@ class Survey:
         wanted = (name for name in names if name == with_examples or self._has_room(kinds[name]))
 
         def read(name: str) -> tuple[str, list[_Found]]:
-            return name, self._notable_answers(name, kinds[name], examples=name == with_examples)
+            has_gaps = bool(footers[name].counts.forgotten)
+            return name, self._notable_answers(name, kinds[name], examples=name == with_examples, has_gaps=has_gaps)
 
         for name, answers in in_parallel(read, takewhile(lambda _: time.monotonic() < until, wanted), 2):
             for found in answers:
                 self._offer(name, *found)
 
-    def _notable_answers(self, name: str, kinds: Iterable[str], *, examples: bool) -> list[_Found]:
+    def _notable_answers(self, name: str, kinds: Iterable[str], *, examples: bool, has_gaps: bool) -> list[_Found]:
         large = {"logprobs", "reasoning"} if examples else {"logprobs", "reasoning", "embedding"}
         fields = {column: of_answer for column, of_answer in self._fields.items() if of_answer not in large}
         table = self._planned.destination.read_columns(name, [*self._inputs, *fields])
@@ -135,7 +141,8 @@ class Survey:
             numbers.update(whole[:_EXAMPLES])
         chosen = sorted(numbers)
         answers = RowKeys(fields, b"").answers(table.select(list(fields)).take(chosen)) if chosen else []
-        return [(number, answer, input_texts(inputs, number)) for number, answer in zip(chosen, answers, strict=True)]
+        rows = self._planned.destination.read_keys(name).stored_rows(len(table)) if has_gaps else range(len(table))
+        return [(rows[at], answer, input_texts(inputs, at)) for at, answer in zip(chosen, answers, strict=True)]
 
     def _measure(self, footers: Mapping[str, Footer]) -> None:
         """Count the answers' lengths, in parts that are spread over the whole result."""
@@ -145,11 +152,30 @@ class Survey:
         tokens, reason, error = columns = [prefix + name for name in ("completion_tokens", "finish_reason", "error")]
         names = list(footers)[:: -(-len(footers) // _MEASURED_PARTS)]
         in_time = takewhile(lambda _: time.monotonic() < until, names)
-        for table in in_parallel(lambda name: self._planned.destination.read_columns(name, columns), in_time, 8):
+
+        def read(name: str) -> tuple[pa.Table, list[bool]]:
+            table, keys = destination.read_columns(name, columns), destination.read_keys(name) if again else None
+            return table, [
+                len(keys.used.get(row, b"")) > KEY_BYTES for row in keys.stored_rows(len(table))
+            ] if keys else [False] * len(table)
+
+        destination, again = self._planned.destination, self._planned.job.ask_again
+        for table, followed_up in in_parallel(read, in_time, 8):
             is_whole = pc.and_(pc.is_null(table[error]), pc.fill_null(pc.not_equal(table[reason], "length"), True))
-            self.lengths.update(table[tokens].filter(is_whole).drop_null().to_pylist())
+            for count, whole, has_more in zip(
+                table[tokens].to_pylist(), is_whole.to_pylist(), followed_up, strict=True
+            ):
+                if whole and count is not None:
+                    self._count_length(count, has_more)
             rows += len(table)
-        self.measured = rows / self.counts.rows
+        self.measured = rows / max(1, self.counts.rows - self.counts.forgotten) or 1
+
+    def _count_length(self, tokens: int, followed_up: bool) -> None:
+        # Format 2 doesn't say which rows were asked again, but no first answer can be so long.
+        if self._planned.job.ask_again and (followed_up or tokens > self._longest_first):
+            self.asked_again += 1
+        else:
+            self.lengths[tokens] += 1
 
     def _add_from_journal(self, part: Part, answers: Mapping[int, Answer]) -> None:
         self.in_journal += len(answers)
@@ -157,7 +183,7 @@ class Survey:
             self.counts.count(answer, part.shard.name, part.start + number // self._plan.samples)
             self._offer(part.name, number, answer)
             if answer.completion_tokens and not _kinds_of(answer):
-                self.lengths[answer.completion_tokens] += 1
+                self._count_length(answer.completion_tokens, len(answer.used or b"") > KEY_BYTES)
 
 
 def input_texts(table: pa.Table, row: int) -> list[tuple[str, str]]:

@@ -45,6 +45,8 @@ def counted(number: int, noun: str) -> str:
 def _reason(sections: Sequence[Section], state: State) -> str:
     surveys = [section.survey for section in sections if section.survey]
     counts, planned = total(survey.counts for survey in surveys), sum(section.planned_rows for section in sections)
+    planned -= counts.forgotten
+    counts.rows, counts.forgotten = counts.rows - counts.forgotten, 0
     rows = counted(planned, "row") + (f" in {len(sections):,} jobs" if sections[1:] else "")
     if state == "skipped":
         return "the source has no rows."
