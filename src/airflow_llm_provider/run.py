@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import operator
 from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +32,10 @@ from airflow_llm_provider.reporting.report import RunReport
 from airflow_llm_provider.reporting.summary import Summary, summarise
 from airflow_llm_provider.threads import all_of, off_loop
 from airflow_llm_provider.types import Answer, RunInfo
+from airflow_llm_provider.working.batches.looking import look_in, look_in_until_ended, uses_batches
+from airflow_llm_provider.working.batches.outbox import Commitments
+from airflow_llm_provider.working.batches.round import answer_in_batches
+from airflow_llm_provider.working.batches.waiting import Wait, Waiting, Watch
 from airflow_llm_provider.working.finish import finish
 from airflow_llm_provider.working.ledger import Ledger
 from airflow_llm_provider.working.turns import Turn, taking_turns
@@ -39,39 +45,62 @@ log = logging.getLogger(__name__)
 
 
 async def run(
-    jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | None = None, *, info: RunInfo | None = None
+    jobs: Sequence[Job],
+    logins: Logins,
+    loaded: LoadedModel | None = None,
+    *,
+    info: RunInfo | None = None,
+    wait: Wait = Watch.wait,
 ) -> list[Summary]:
     """Run the jobs on one load of their model. All are checked before it loads, and all run even if one fails.
 
     :param loaded: A model that is loaded already, and is to stay so.
     :param info: The Dag run or the command that this is a try of. By default it is a run of its own.
+    :param wait: Waits for a service's batches, after which the run begins again.
     """
+    info = info or RunInfo.new()
+    while True:
+        try:
+            return await _run_once(jobs, logins, loaded, info)
+        except Waiting as waiting:
+            watch = waiting.watch
+        await wait(watch, logins)
+
+
+async def _run_once(jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | None, info: RunInfo) -> list[Summary]:
     with _opened(jobs, logins, info) as opened:
         report = RunReport(opened)
+        commitments = Commitments(await look_in(opened))
         model, plans = await plan_jobs(opened, loaded)
         ledger = Ledger(opened)
         for planned in filter(None, plans):
             await _begin(planned, ledger, report)
-        ended = {one: asyncio.Future[Outcome]() for one in opened}
+        ended = {one: asyncio.Future[Outcome | Watch]() for one in opened}
 
         async def run_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> Summary:
             with turn:
-                upstream = [await ended[other] for other in job.upstream]
+                upstream = _unless_waiting([await ended[other] for other in job.upstream])
                 if _have_results(job, upstream) and (planned := await plan_job(job, Caches(model, writable=False))):
                     await _begin(planned, ledger, report)
                 if planned is None:
                     return _skipped(job)
-                stats = await answer_rows(planned, turn)
-            return await off_loop(finish, planned, [stats], report)
+                if uses_batches(job.job):
+                    stats = await answer_in_batches(planned, turn, commitments)
+                else:
+                    stats = [await answer_rows(planned, turn)]
+            return await off_loop(finish, planned, stats, report)
 
         async def end_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> None:
-            ended[job].set_result(await _outcome(job, run_job(job, planned, turn), report))
+            try:
+                ended[job].set_result(await _outcome(job, run_job(job, planned, turn), report))
+            except Waiting as waiting:
+                ended[job].set_result(waiting.watch)
 
         dispatcher = loaded.dispatcher if loaded else Dispatcher(deployment_for(opened, model))
         async with report.at_the_end():
             async with taking_turns(dispatcher, model, ledger, len(jobs), keep_engine=bool(loaded)) as turns:
                 await all_of(*map(end_job, opened, plans, turns))
-            summaries = summaries_of([ended[one].result() for one in opened])
+            summaries = summaries_of(_unless_waiting([ended[one].result() for one in opened]))
             await estimate_after_preview(plans, summaries, model)
             return summaries
 
@@ -82,10 +111,14 @@ async def plan_shares(
     """Do the first step of a group. Return the plans' ids, and the numbers of the workers that have work."""
     refuse_chains(jobs)
     with _opened(jobs, logins, info) as opened:
+        await look_in_until_ended(opened)
         _, plans = await plan_jobs(opened, workers=workers)
         for planned in filter(None, plans):
             await off_loop(take_over, planned, workers)
     busy = {worker for planned in filter(None, plans) for worker, rows in enumerate(planned.rows_left(workers)) if rows}
+    if any(map(uses_batches, jobs)):
+        log.info("The service does the work, so the group needs no workers. Its last task sends the batches.")
+        busy = set()
     return [planned.plan.id if planned else None for planned in plans], sorted(busy)
 
 
@@ -131,8 +164,11 @@ async def finish_shares(
     by_worker: Sequence[Sequence[dict[str, Any]]],
     *,
     info: RunInfo | None = None,
+    wait: Wait = Watch.wait,
 ) -> list[Summary]:
     """Do the last step of a group, given what each of its workers did."""
+    if any(map(uses_batches, jobs)):
+        return await run(jobs, logins, info=info, wait=wait)
     with _opened(jobs, logins, info) as opened:
         plans, report = await _join(opened, plan_ids), RunReport(opened)
 
@@ -170,6 +206,13 @@ async def _begin(planned: PlannedJob, ledger: Ledger, report: RunReport) -> None
     await ledger.expect(planned)
 
 
+def _unless_waiting(ends: Sequence[Outcome | Watch]) -> list[Outcome]:
+    """Return the jobs' outcomes, or raise ``Waiting`` for all those that have none yet."""
+    if watches := [end for end in ends if isinstance(end, Watch)]:
+        raise Waiting(functools.reduce(operator.or_, watches))
+    return [end for end in ends if isinstance(end, Outcome)]
+
+
 def _have_results(job: OpenJob, upstream: Sequence[Outcome]) -> bool:
     """Say whether the jobs that this one reads have left it results. If one hasn't finished, this one can't."""
     for other in upstream:
@@ -193,7 +236,8 @@ async def _outcome(job: OpenJob, work: Awaitable[Summary], report: RunReport) ->
         return Outcome(job, await work)
     except ProviderError as error:
         if not isinstance(error, Paused):
-            log.info("There is a failure in %s: %s", job.job.label, str(error).partition("\n")[0])
+            cause = str(error).partition("\n")[0].removesuffix("Its last log lines:").rstrip(": ")
+            log.info("There is a failure in %s, which is explained at the end: %s", job.job.label, cause)
         report.failed(job, error)
         return Outcome(job, error)
 

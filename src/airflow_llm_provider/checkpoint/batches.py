@@ -57,6 +57,8 @@ class Batch(msgspec.Struct, kw_only=True):
     #: Whether a run has cancelled it for a reason of its own, and whether a person has.
     unwanted: bool = False
     withdrawn: bool = False
+    #: The round in which it turned out that the job no longer makes most of its requests.
+    outdated_in: str | None = None
     #: The names under which its replies were answered.
     models: list[str] = []
     #: The record of the try that counts its tokens.
@@ -106,6 +108,10 @@ class Batches:
     def keys(self, batch: Batch, *, of_calls: bool = False) -> list[bytes]:
         data, first = self.destination.read(_keys_file(batch)) or b"", KEY_BYTES * of_calls
         return [data[start : start + KEY_BYTES] for start in range(first, len(data), 2 * KEY_BYTES)]
+
+    def is_billed(self, batch: Batch) -> bool:
+        """Say whether a try's record counts the batch's tokens."""
+        return bool(batch.billed_to and self.destination.read(batch.billed_to))
 
     def remove(self, batch: Batch) -> None:
         for name in (_keys_file(batch), batch.file):

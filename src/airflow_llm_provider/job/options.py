@@ -18,6 +18,7 @@ from airflow_llm_provider.modes import MODES, Mode
 from airflow_llm_provider.modes.ask_again import check_ask_again
 from airflow_llm_provider.modes.options import Mark, ModeOptions, Names
 from airflow_llm_provider.modes.steps import Steps
+from airflow_llm_provider.runtimes.batch import BatchAPI
 
 __all__ = ["InferenceOptions", "Mark", "Names"]
 
@@ -60,6 +61,8 @@ class InferenceOptions(ModeOptions):
         if not self.steps and (alone := sorted(used & {"output_schema", "max_calls"})):
             hint = " To give the model's answers a shape, use response_schema." if "output_schema" in alone else ""
             raise InvalidJob(f"{alone[-1]} would be ignored without a steps function.{hint}")
+        if isinstance(self.engine.runtime, BatchAPI):
+            self.engine.runtime.check_work(self.mode, has_steps=bool(self.steps))
         if self.ask_again:
             check_ask_again(self.ask_again, self.make_mode())
         if unable := sorted((used & self.marked(Mark.FEATURE)) - self.engine.features):

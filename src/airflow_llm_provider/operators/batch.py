@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from airflow_llm_provider.errors import InvalidJob, Paused
 from airflow_llm_provider.operators import publishing
 from airflow_llm_provider.operators.base import AirflowSkipException, ProviderOperator, failing_without_needless_retries
+from airflow_llm_provider.operators.deferring import DeferringOperator
 from airflow_llm_provider.operators.report_link import ReportLink, linking_report
 from airflow_llm_provider.threads import Stop, run_until_stopped
 
@@ -51,7 +53,7 @@ def without_addresses(jobs: Any) -> Any:
     return _NamedJobsWithFunctions(jobs) if isinstance(jobs, dict) else _JobsWithFunctions(jobs)
 
 
-class BatchInferenceOperator(ProviderOperator):
+class BatchInferenceOperator(DeferringOperator):
     """Starts an engine, runs every row of ``source`` through it, writes Parquet to ``destination``, and stops it.
 
     A retry resumes. The XCom is a small summary. None stands for an argument's default.
@@ -100,6 +102,7 @@ class BatchInferenceOperator(ProviderOperator):
     :param on_pause: What becomes of a task that pauses: ``fail`` (the default), with no retry, or ``skip``.
     :param jobs: Several jobs on one load of the model, each a mapping of these arguments over the task's own.
         It is a list of them, or a mapping from their names, and the XCom has the same shape.
+    :param deferrable: With ``BatchAPI``, whether to give the worker's slot back while the service works.
     """
 
     operator_extra_links = (ReportLink(),)
@@ -165,7 +168,7 @@ class BatchInferenceOperator(ProviderOperator):
     def execute(self, context: Context) -> Any:
         from airflow_llm_provider.run import run
 
-        return self._conclude(context, self._perform(context, run))
+        return self._conclude(context, self._perform(context, partial(run, wait=self._wait)))
 
     def on_kill(self) -> None:
         self._stop.request()
@@ -202,7 +205,8 @@ class BatchInferenceOperator(ProviderOperator):
             self._parsed = self._jobs()
             found = logins(conn_id for job in self._parsed for conn_id in job.conn_ids())
             try:
-                return run_until_stopped(step(self._parsed, found, info=info), self._stop)
+                with self._deferring(context, found):
+                    return run_until_stopped(step(self._parsed, found, info=info), self._stop)
             except Paused as paused:
                 raise self._paused(context, paused) from None
 

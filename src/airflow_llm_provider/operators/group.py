@@ -109,6 +109,5 @@ class FinishOperator(BatchInferenceOperator):
         if not (plan_ids := context["ti"].xcom_pull(task_ids=self.plan_task_id, key=_PLANS)):
             raise AirflowSkipException("The plan task was skipped.")
         by_worker = list(self.by_worker or ())
-        return self._conclude(
-            context, self._perform(context, partial(finish_shares, plan_ids=plan_ids, by_worker=by_worker))
-        )
+        step = partial(finish_shares, plan_ids=plan_ids, by_worker=by_worker, wait=self._wait)
+        return self._conclude(context, self._perform(context, step))

@@ -1,0 +1,150 @@
+"""The replies of a destination's open batches, by the keys of their requests."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+import msgspec
+
+from airflow_llm_provider.checkpoint.batches import NO_CALL, Batch
+from airflow_llm_provider.engines.batch_apis.base import BatchStatus, Result
+from airflow_llm_provider.errors import EngineRefused, RowFailed, SuspectedRefusal
+from airflow_llm_provider.scratch import Kept, Scratch, disk_room
+from airflow_llm_provider.threads import off_loop
+from airflow_llm_provider.types import Answer, Bill, RowError
+from airflow_llm_provider.working.batches.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer).decode
+_BYTES_WITHOUT_A_DISK, _KEPT_AT_ONCE = 128 << 20, 32 << 20
+# A place is one number, which holds that of a batch among the open ones, and that of a request in it.
+_STEP = 1 << 32
+
+
+@dataclass(eq=False)
+class OpenBatch:
+    batch: Batch
+    #: A flag for each request that a row has made in this round.
+    claimed: bytearray
+    #: The rest is known once it has ended, and has been downloaded.
+    is_read: bool = False
+    status: BatchStatus | None = None
+    answers: dict[int, Kept] = field(default_factory=dict)
+    errors: dict[int, RowError] = field(default_factory=dict)
+    bill: Bill = field(default_factory=Bill)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "OpenBatch":
+        return cls(batch, bytearray(batch.requests))
+
+    async def read(self, tracker: Tracker, scratch: Scratch) -> None:
+        """Download the replies, and note in the record what they mean for later batches."""
+        batch, refusals = self.batch, list[EngineRefused]()
+
+        def take(number: int, result: Result) -> None:
+            if billed := result.answer if isinstance(result, RowFailed) else result:
+                self.bill.add(Bill.stated([billed]) if isinstance(billed, Answer) else Bill())
+            if isinstance(result, Answer):
+                self.answers[number] = scratch.keep(_encode(result))
+                self.errors.pop(number, None)
+            elif isinstance(result, RowFailed) and _wants_another_name(result.error):
+                batch.renames = True
+            elif isinstance(result, RowFailed | SuspectedRefusal):
+                self.errors[number] = result.error
+            if isinstance(result, EngineRefused) and (len(refusals) < 2 or not isinstance(result, SuspectedRefusal)):
+                refusals[1:] = [result]
+
+        self.status = status = await tracker.status(batch)
+        if status:
+            await tracker.download(batch, status, take)
+        # What may be one row's doing stops the run only if no row has an answer.
+        if refusals and not (self.answers and isinstance(refusals[-1], SuspectedRefusal)):
+            batch.refusal, self.errors = str(refusals[-1]), {}
+        elif status and status.error and not self.answers:
+            tracker.note_refusal(batch, tracker.service.declined(f"the batch {batch.id}", status.error))
+        elif status and status.cancelled:
+            batch.withdrawn |= not batch.unwanted
+        elif not batch.renames:
+            expired = status and status.ending == "expired"
+            lost = (
+                RowError("timeout", "Its batch expired.") if expired else RowError("unavailable", "It got no result.")
+            )
+            self.errors = {n: self.errors.get(n, lost) for n in range(batch.requests) if n not in self.answers}
+        batch.failed, self.is_read = sorted(self.errors), True
+        ending, counts = status.ending if status else "been deleted", f"{len(self.answers):,} of {batch.requests:,}"
+        log.info("The batch %s has %s, with %s requests answered.", batch.id, _said(ending), counts)
+
+    def keep_unclaimed(self, tracker: Tracker) -> None:
+        """Store the answers that no row has taken among the calls, where any run finds them. This blocks."""
+        if not (numbers := [number for number in self.answers if not self.claimed[number]]):
+            return
+        calls, keys = (
+            tracker.batches.destination.calls(self.batch.model),
+            tracker.batches.keys(self.batch, of_calls=True),
+        )
+        for number in numbers:
+            if keys[number] != NO_CALL:
+                calls.add(keys[number], _decode(self.answers[number].read()))
+            if calls.unsaved_bytes > _KEPT_AT_ONCE:
+                calls.save()
+        calls.save()
+
+
+class Replies:
+    """Says of any request whether its reply has come, is awaited, or has yet to be asked for."""
+
+    def __init__(self, tracker: Tracker, max_attempts: int) -> None:
+        self._tracker, self._max_attempts = tracker, max_attempts
+        self.open: list[OpenBatch] = []
+        #: How many of this try's batches have failed each request.
+        self.failures = Counter[bytes]()
+        #: How many of the requests in the open batches no row has made yet.
+        self.unclaimed = 0
+        self._places: dict[bytes, int] = {}
+
+    async def load(self) -> None:
+        """Download the batches that have ended, as far as there is room. The others are left for the next round."""
+        tracker, room = self._tracker, disk_room()
+        scratch = Scratch(bool(room))
+        for batch in tracker.batches.all:
+            is_own = batch.owner == tracker.owner
+            if batch.state == "intended" or not (batch.is_open or (is_own and batch.failed)):
+                continue
+            keys, one = await off_loop(tracker.batches.keys, batch), OpenBatch.of(batch)
+            if batch.state == "ended" and scratch.size < (room // 2 or _BYTES_WITHOUT_A_DISK):
+                await one.read(tracker, scratch)
+            if is_own and (one.is_read or not batch.is_open):
+                self.failures.update(keys[number] for number in batch.failed)
+            if batch.is_open:
+                # An earlier try's errors cost nothing to get again, and their cause may have been mended.
+                final = [n for n, error in one.errors.items() if is_own and self._is_final(keys[n], error)]
+                numbers, first = [*one.answers, *final] if one.is_read else range(len(keys)), len(self.open) * _STEP
+                self._places.update((keys[number], first + number) for number in numbers)
+                self.open.append(one)
+        self.unclaimed = len(self._places)
+
+    def knows(self, key: bytes) -> bool:
+        return key in self._places
+
+    def claim(self, key: bytes) -> Answer | None:
+        """Return the reply to a request that is in an open batch, if it has come."""
+        position, number = divmod(self._places[key], _STEP)
+        one = self.open[position]
+        self.unclaimed -= not one.claimed[number]
+        one.claimed[number] = 1
+        if not one.is_read:
+            return None
+        return _decode(one.answers[number].read()) if number in one.answers else Answer(error=one.errors[number])
+
+    def _is_final(self, key: bytes, error: RowError) -> bool:
+        return not error.transient or self.failures[key] >= self._max_attempts
+
+
+def _wants_another_name(error: RowError) -> bool:
+    """OpenAI's reasoning models refuse ``max_tokens``, and name what they take in its place."""
+    return error.kind == "rejected" and "'max_tokens'" in error.message and "max_completion_tokens" in error.message
+
+
+def _said(ending: str | None) -> str | None:
+    return "been cancelled" if ending == "cancelled" else ending

@@ -1,0 +1,231 @@
+"""A batch outlives its try. It is found again, or cancelled, and never paid for twice."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import pytest
+from aiohttp import web
+from airflow.sdk import DAG
+
+from airflow_llm_provider.errors import EngineRefused, InvalidJob, Paused
+from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.operators import BatchInferenceGroup
+from airflow_llm_provider.run import finish_shares, plan_shares, run
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from airflow_llm_provider.types import Login
+from tests.batches.test_batch_jobs import assert_paid_once, both, paid_tokens
+from tests.support.fake_batches import FakeBatch
+from tests.support.jobs import wait_for
+from tests.support.services import error
+
+
+class Left(Exception):
+    pass
+
+
+def leave_running(bench, service, logins=(), **job):
+    """Send a job's batches, and end the try while they run."""
+
+    async def leave(*_):
+        raise Left
+
+    service.held = True
+    with pytest.raises(Left):
+        run_until_stopped(run(parse_jobs(bench.job(**job)), dict(logins), wait=leave), Stop())
+
+
+def once(service, when, method, ending, act):
+    def meddle(now, request):
+        if (now, request.method) == (when, method) and request.path.endswith(ending):
+            service.meddle = lambda *_: None
+            return act(request)
+        return None
+
+    service.meddle = meddle
+
+
+def hang_up(request):
+    request.transport.abort()
+    return web.Response()
+
+
+@both
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("act", [hang_up, lambda _: error(502, "Bad gateway")])
+def test_a_create_without_a_reply_is_looked_for_before_it_is_sent_again(bench, service, kind, when, act):
+    prompts = bench.write(3)
+    once(service, when, "POST", "/batches", act)
+    bench.run(engine=service.engine(kind))
+    assert_paid_once(bench, service, prompts)
+    assert len(service.made) == 1
+
+
+def test_a_batch_that_is_listed_late_is_waited_for(bench, service, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_LLM_BATCH_SETTLE_SECONDS", "0.5")
+    prompts, hidden = bench.write(3), {}
+
+    def hide(request):
+        hidden.update(service.batches)
+        service.batches.clear()
+        once(service, "after", "GET", "/batches", show)
+        return hang_up(request)
+
+    def show(_):
+        service.batches.update(hidden)
+
+    once(service, "after", "POST", "/batches", hide)
+    bench.run(engine=service.engine())
+    assert_paid_once(bench, service, prompts)
+    assert len(service.made) == 1
+
+
+def test_a_strangers_batch_of_the_same_size_is_neither_taken_nor_touched(bench, service):
+    prompts, body = bench.write(2), json.dumps({"messages": [{"content": "theirs"}]})
+
+    def swap(request):
+        service.batches["theirs"] = FakeBatch("theirs", [("a", body), ("b", body)], None, size=2)
+        return hang_up(request)
+
+    once(service, "before", "POST", "/batches", swap)
+    bench.run(engine=service.engine("anthropic"))
+    bench.assert_answered(prompts)
+    assert list(service.files) == ["theirs"]
+
+
+def test_an_upload_whose_reply_was_lost_is_deleted(bench, service):
+    prompts = bench.write(3)
+    once(service, "after", "POST", "/files", hang_up)
+    bench.run(engine=service.engine())
+    assert_paid_once(bench, service, prompts)
+
+
+@pytest.mark.parametrize("says_length", [True, False])
+def test_a_download_that_breaks_is_repeated(bench, service, says_length):
+    prompts, downloads = bench.write(20), []
+
+    async def half(when, request):
+        if when == "before" and request.path.endswith("/content") and len(downloads) < 2:
+            downloads.append(content := service.files[request.match_info["id"]][1])
+            if not says_length:
+                return web.Response(body=content[:1000])
+            await (reply := web.StreamResponse(headers={"Content-Length": str(len(content))})).prepare(request)
+            await reply.write(content[:1000])
+            request.transport.close()
+            return reply
+        return None
+
+    service.meddle = half
+    bench.run(engine=service.engine())
+    assert_paid_once(bench, service, prompts)
+
+
+@both
+@pytest.mark.parametrize("gone", ["files", "batches"])
+def test_results_that_the_service_has_deleted_are_asked_for_again(bench, service, kind, gone):
+    prompts = bench.write(3)
+    leave_running(bench, service, engine=service.engine(kind))
+    service.held = False
+    once(service, "before", "GET", "", lambda _: getattr(service, gone).clear())
+    bench.run(engine=service.engine(kind))
+    bench.assert_answered(prompts)
+    assert len(service.made) == 2
+
+
+def test_a_batch_that_another_key_cannot_see_is_not_sent_again(bench, service):
+    bench.write(3)
+    job, login = {"engine": service.engine(conn_id="api")}, partial(Login, conn_id="api", host=service.url)
+    leave_running(bench, service, {"api": login(password="first-secret")}, **job)
+    stored = b"".join(path.read_bytes() for path in bench.destination.glob("_batches/*"))
+    assert (b"first-secret" in stored, b"row 0" in stored) == (False, False)
+    service.batches.clear()
+    with pytest.raises(EngineRefused, match=r"another API key.*delete .*_batches/\w+\.json"):
+        bench.run({"api": login(password="second-secret")}, **job)
+    with pytest.raises(InvalidJob, match="airflow-llm cancel"):
+        bench.run(engine=bench.fake.engine())
+    assert len(service.made) == 1
+
+
+def test_a_wrong_key_is_refused_without_being_shown(bench, service):
+    bench.write(1)
+    service.key, login = "right", Login(conn_id="api", host=service.url, password="a-wrong-secret")
+    with pytest.raises(EngineRefused, match="refused the API key") as refused:
+        bench.run({"api": login}, engine=service.engine(conn_id="api"))
+    assert "a-wrong-secret" not in str(refused.value)
+
+
+@both
+def test_a_batch_that_a_person_cancels_stops_the_run(bench, service, kind):
+    prompts, service.held = bench.write(6), True
+    once(service, "after", "POST", "/batches", lambda _: setattr(service.made[0], "cancelled", True))
+    with pytest.raises(EngineRefused, match="Someone has cancelled"):
+        bench.run(engine=service.engine(kind))
+    service.held = False
+    assert bench.run(engine=service.engine(kind))["new_rows"] == 3
+    assert_paid_once(bench, service, prompts)
+
+
+def test_a_batch_that_fails_as_a_whole_stops_the_run_in_the_services_words(bench, service):
+    bench.write(2)
+    failure = {"ending": "failed", "errors": [{"code": "mismatched_model", "message": "This model has no batches."}]}
+    once(service, "after", "POST", "/batches", lambda _: vars(service.made[0]).update(failure))
+    with pytest.raises(EngineRefused, match="This model has no batches"):
+        bench.run(engine=service.engine())
+    assert (len(service.made), service.files) == (1, {})
+
+
+def test_a_pause_cancels_the_batches_and_keeps_their_rows(bench, service):
+    prompts = bench.write(6)
+    leave_running(bench, service, engine=service.engine())
+    with pytest.raises(Paused, match="3 of 6 rows left"):
+        bench.run(engine=service.engine(), pause_at=datetime.now(UTC) + timedelta(seconds=0.7))
+    assert [*service.files, *service.running_batches] == []
+    service.held = False
+    bench.run(engine=service.engine())
+    assert_paid_once(bench, service, prompts)
+
+
+def test_a_changed_job_cancels_its_batches_and_keeps_their_rows(bench, service):
+    prompts = bench.write(6)
+    leave_running(bench, service, engine=service.engine())
+    once(service, "after", "POST", "/cancel", lambda _: setattr(service, "held", False))
+    bench.run(engine=service.engine(), prompt="New ${prompt}")
+    assert [batch.ending for batch in service.made] == ["cancelled", "completed"]
+    bench.run(engine=service.engine(), overwrite=True)
+    bench.assert_answered(prompts)
+    assert set(service.billed.values()) == {1}
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1}])
+def test_a_move_to_remote_asks_only_for_what_the_batches_had_not_done(bench, service, sampling):
+    prompts = bench.write(6)
+    leave_running(bench, service, engine=service.engine(), sampling=sampling)
+    bench.run(engine=service.live(), sampling=sampling)
+    bench.assert_answered(prompts)
+    assert sorted([*service.billed.elements(), *(set(service.prompts) - {"Hello"})]) == prompts
+    assert (service.billed.total(), service.files) == (3, {})
+
+
+def test_the_command_cancel_stops_a_running_job_and_keeps_its_rows(bench, service):
+    prompts, service.held = bench.write(6), True
+    with bench.running(engine=service.engine(poll_seconds=0.5)) as task:
+        wait_for(lambda: "The service has 1 batch" in bench.log)
+        cancelled = bench.cli("cancel", bench.destination)
+        assert (cancelled.returncode, task.wait(30)) == (0, 1), cancelled.stderr
+    assert "Someone has cancelled" in bench.log
+    assert not service.files
+    service.held = False
+    bench.run(engine=service.engine())
+    assert_paid_once(bench, service, prompts)
+    assert paid_tokens(bench) == 6 * 7
+
+
+def test_a_group_needs_no_workers(bench, service):
+    prompts, jobs = bench.write(600), parse_jobs(bench.job(engine=service.engine()))
+    plan_ids, busy = run_until_stopped(plan_shares(jobs, {}, 2), Stop())
+    run_until_stopped(finish_shares(jobs, {}, plan_ids, []), Stop())
+    assert busy == []
+    assert_paid_once(bench, service, prompts)
+    with DAG("night") as dag:
+        BatchInferenceGroup(group_id="all", workers=2, deferrable=True, **bench.job(engine=service.engine()))
+    assert dag.get_task("all.finish").deferrable
