@@ -27,7 +27,8 @@ ANTHROPIC_ERRORS = {400: "invalid_request_error", 402: "billing_error", 429: "ra
 
 def prompt_of(body):
     content = body["input"] if "input" in body else body["messages"][-1]["content"]
-    return content if isinstance(content, str) else " ".join(part.get("text", "IMAGE") for part in content)
+    parts = [content] if isinstance(content, str) else content
+    return " ".join(part if isinstance(part, str) else part.get("text", "IMAGE") for part in parts)
 
 
 @dataclasses.dataclass
@@ -192,7 +193,7 @@ class FakeBatches(Service):
             return error(400, "The batch is still processing.", type="invalid_request_error")
         del self.batches[batch_id]
         self.files.pop(batch_id, None)
-        return web.json_response({"id": batch_id, "type": "message_batch_deleted"})
+        return web.json_response({"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"})
 
     async def _bill(self, request):
         """A batch that still runs will be billed too."""
