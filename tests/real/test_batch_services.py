@@ -6,6 +6,7 @@ import subprocess
 import urllib.request
 
 import pytest
+from aiohttp import web
 
 from tests.support.fake_batches import FakeBatches, prompt_of
 from tests.support.fake_engine import answer_to, vector_of
@@ -22,8 +23,6 @@ class Model(Service):
         super().__init__(self.answer)
 
     async def _page(self, request):
-        from aiohttp import web
-
         return web.json_response({"data": [{"id": name, "object": "model"} for name in ("m", "embed")]})
 
     def answer(self, _, body, request):
@@ -33,6 +32,9 @@ class Model(Service):
             return named | {"object": "list", "data": data, "usage": {"prompt_tokens": 5, "total_tokens": 5}}
         if prompt == "bad":
             return error(400, "This row is refused.")
+        if request.path.endswith("/messages"):
+            message = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": answer_to(prompt)}]}
+            return named | message | {"stop_reason": "end_turn", "usage": {"input_tokens": 5, "output_tokens": 2}}
         choice = {"index": 0, "message": {"role": "assistant", "content": answer_to(prompt)}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
         return named | {"object": "chat.completion", "choices": [choice], "usage": usage}
@@ -94,22 +96,21 @@ def ogx(tmp_path_factory):
                 server.kill()
 
 
-def engine(url, kind="openai", model="v/m"):
-    return {"kind": kind, "model": model, "runtime": {"kind": "batch", "url": url, "poll_seconds": 0.2}}
+def engine(url, kind="openai", model="v/m", poll_seconds=0.2):
+    return {"kind": kind, "model": model, "runtime": {"kind": "batch", "url": url, "poll_seconds": poll_seconds}}
 
 
 @pytest.mark.parametrize("kind", ["openai", "anthropic"])
 def test_a_job_is_killed_while_its_batch_runs_and_asks_each_row_once(bench, ogx, kind):
     url, model = ogx
     prompts = bench.write([*(f"{kind} {number}" for number in range(20)), "bad"])
-    job = {"engine": engine(url, kind), "max_attempts": 1}
-    with bench.running(**job | {"engine": engine(url, kind) | {"runtime": job["engine"]["runtime"] | {"poll_seconds": 60}}}):
+    with bench.running(engine=engine(url, kind, poll_seconds=60)):
         wait_for(lambda: "Sent 21 requests" in bench.log, what="the batch")
-    bench.run(**job)
+    bench.run(engine=engine(url, kind), max_attempts=1)
     bench.assert_answered(prompts, but=[20])
     assert sorted(prompt for prompt in map(prompt_of, model.bodies) if prompt.startswith(kind)) == sorted(prompts[:20])
     assert get(f"{url}/v1/files")["data"] == []
-    print(bench.rows[20])
+    assert "This row is refused" in bench.rows[20]["llm_error"]["message"]
 
 
 def test_embeddings(bench, ogx):

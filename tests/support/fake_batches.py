@@ -1,16 +1,11 @@
-"""A stand-in for the batch APIs of OpenAI, Azure OpenAI and Anthropic, which keeps a bill.
+"""A stand-in for the batch APIs of OpenAI, Azure OpenAI and Anthropic, which keeps a bill."""
 
-`python -m tests.support.fake_batches SECONDS` serves batches that take that long, and prints its port.
-"""
-
-import asyncio
 import base64
 import collections
 import dataclasses
 import inspect
 import json
 import random
-import sys
 import time
 import uuid
 from array import array
@@ -18,7 +13,6 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from tests.support.clients import listening
 from tests.support.fake_engine import answer_to, vector_of
 from tests.support.services import Service, error
 
@@ -83,7 +77,7 @@ class FakeBatches(Service):
             self.app.add_routes([web.post(path, self._create), web.get(path, self._list)])
             self.app.add_routes([web.get(f"{path}/{{id}}", self._get), web.post(f"{path}/{{id}}/cancel", self._cancel)])
         self.app.add_routes([web.get(f"{messages}/{{id}}/results", self._content)])
-        self.app.add_routes([web.delete(f"{messages}/{{id}}", self._delete_batch), web.get("/bill", self._bill)])
+        self.app.add_routes([web.delete(f"{messages}/{{id}}", self._delete_batch)])
         self.app.add_routes([web.get("/{path:.*}", self._page), web.post("/{path:.*}", self._post)])
 
     def engine(self, kind="openai", **runtime):
@@ -195,11 +189,6 @@ class FakeBatches(Service):
         self.files.pop(batch_id, None)
         return web.json_response({"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"})
 
-    async def _bill(self, request):
-        """A batch that still runs will be billed too."""
-        running = sum(batch.size for batch in self.running_batches)
-        return web.json_response({"rows": self.billed.total() + running, "batches": len(self.made)})
-
     def _end(self, batch):
         reached, files = self.gets_to(batch), collections.defaultdict(list)
         batch.ending = "cancelled" if batch.cancelled else "expired" if reached < batch.size else "completed"
@@ -282,11 +271,3 @@ def _page(items, query, usual):
     return web.json_response({"object": "list", "data": data, "has_more": start + len(data) < len(items), **ends})
 
 
-async def _serve(seconds):
-    async with listening(FakeBatches(seconds).app) as url:
-        print(url.rpartition(":")[2], flush=True)
-        await asyncio.Future()
-
-
-if __name__ == "__main__":
-    asyncio.run(_serve(float(sys.argv[1])))
