@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from asgiref.sync import sync_to_async
 from airflow_llm_provider.hooks.connections import logins
 from airflow_llm_provider.types import Login
 from airflow_llm_provider.working.batches.waiting import Watch
+
+# The event loop keeps only weak references to its tasks.
+_cancelling: set[asyncio.Task[None]] = set()
 
 
 class BatchTrigger(BaseTrigger):
@@ -32,6 +36,12 @@ class BatchTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         """Airflow calls this, from 3.3 on, when a person has cleared the task or has given it a state."""
+        # The triggerer cancels this coroutine too within a second or so, which must not cut the work short.
+        _cancelling.add(work := asyncio.create_task(self._cancel_if_ended()))
+        work.add_done_callback(_cancelling.discard)
+        await asyncio.shield(work)
+
+    async def _cancel_if_ended(self) -> None:
         if await sync_to_async(was_ended_by_hand)(self.task_instance):
             await Watch(**self.watch).cancel(await self._logins())
 
