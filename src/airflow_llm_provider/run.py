@@ -36,6 +36,7 @@ from airflow_llm_provider.working.batches.looking import look_in, look_in_until_
 from airflow_llm_provider.working.batches.outbox import Commitments
 from airflow_llm_provider.working.batches.round import answer_in_batches
 from airflow_llm_provider.working.batches.waiting import Wait, Waiting, Watch
+from airflow_llm_provider.working.early_start import EarlyStart
 from airflow_llm_provider.working.finish import finish
 from airflow_llm_provider.working.ledger import Ledger
 from airflow_llm_provider.working.turns import Turn, taking_turns
@@ -68,10 +69,11 @@ async def run(
 
 
 async def _run_once(jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | None, info: RunInfo) -> list[Summary]:
-    with _opened(jobs, logins, info) as opened:
-        report = RunReport(opened)
+    async with contextlib.AsyncExitStack() as stack:
+        opened = stack.enter_context(_opened(jobs, logins, info))
+        report, early = RunReport(opened), EarlyStart(opened, loaded, stack)
         commitments = Commitments(await look_in(opened))
-        model, plans = await plan_jobs(opened, loaded)
+        model, plans = await plan_jobs(opened, loaded, meanwhile=early.while_planning)
         ledger = Ledger(opened)
         for planned in filter(None, plans):
             await _begin(planned, ledger, report)
@@ -96,7 +98,7 @@ async def _run_once(jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | N
             except Waiting as waiting:
                 ended[job].set_result(waiting.watch)
 
-        dispatcher = loaded.dispatcher if loaded else Dispatcher(deployment_for(opened, model))
+        dispatcher = early.dispatcher(model)
         async with report.at_the_end():
             async with taking_turns(dispatcher, model, ledger, len(jobs), keep_engine=bool(loaded)) as turns:
                 await all_of(*map(end_job, opened, plans, turns))

@@ -53,13 +53,18 @@ def config(folder, port, model_url):
         "apis": ["inference", "files", "batches", "messages"],
         "server": {"host": "127.0.0.1", "port": port},
         "providers": {
-            "inference": [{"provider_id": "v", "provider_type": "remote::vllm", "config": {"base_url": f"{model_url}/v1"}}],
+            "inference": [
+                {"provider_id": "v", "provider_type": "remote::vllm", "config": {"base_url": f"{model_url}/v1"}}
+            ],
             "files": inline("localfs", storage_dir=f"{folder}/files", metadata_store=table("files")),
             "batches": inline("reference", sqlstore=table("batches")),
             "messages": inline("builtin", kvstore={"namespace": "messages", "backend": "kv_default"}),
         },
         "storage": {
-            "backends": {f"{kind}_default": {"type": f"{kind}_sqlite", "db_path": f"{folder}/{kind}.db"} for kind in ("kv", "sql")},
+            "backends": {
+                f"{kind}_default": {"type": f"{kind}_sqlite", "db_path": f"{folder}/{kind}.db"}
+                for kind in ("kv", "sql")
+            },
             "stores": {
                 "metadata": {"namespace": "registry", "backend": "kv_default"},
                 **{name: table(name) for name in ("inference", "conversations", "prompts", "connectors")},
@@ -132,7 +137,7 @@ for name, client, route in [
     ("openai", openai.OpenAI(base_url=url + "/v1", **strict), "/v1/chat/completions"),
     ("azure", openai.AzureOpenAI(azure_endpoint=url, api_version="2024-10-21", **strict), "/chat/completions"),
 ]:
-    lines = [json.dumps({"custom_id": key, "method": "POST", "url": route, "body": body}) for key, body in bodies.items()]
+    lines = [json.dumps(dict(custom_id=key, method="POST", url=route, body=body)) for key, body in bodies.items()]
     file = client.files.create(file=("in.jsonl", "\\n".join(lines).encode()), purpose="batch")
     made, other = (client.batches.create(input_file_id=file.id, endpoint=route, completion_window="24h") for _ in "12")
     batch = client.batches.retrieve(made.id)

@@ -269,5 +269,3 @@ def _page(items, query, usual):
     data = items[start : start + int(query.get("limit", usual))]
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
     return web.json_response({"object": "list", "data": data, "has_more": start + len(data) < len(items), **ends})
-
-

@@ -42,7 +42,7 @@ class SharedEngine:
         self.unfinished: set[Turn] = set()
         #: Each job that is asking, with its figures, and with how many blocks of rows wait for their answers.
         self.asking: dict[RequestQueue, tuple[RunStats, Callable[[], float]]] = {}
-        self._accounted = dispatcher.pool.accelerator_seconds
+        self._accounted = dispatcher.pool.accelerator_seconds if keep else 0
 
     @property
     def needs_more_work(self) -> bool:

@@ -121,7 +121,7 @@ class Outbox:
     def _has_room(self, prompt: int, completion: int) -> bool:
         commitments, unbilled = self._commitments, self._commitments.unbilled
         wanted = Bill(unbilled.prompt_tokens + prompt, 0, unbilled.completion_tokens + completion)
-        self.is_over_budget = not self._ledger.has_room_for(wanted)
+        self.is_over_budget = wanted.tokens > self._ledger.allowance.most_tokens - self._ledger.allowance.paid_tokens
         fits = commitments.queued_tokens + prompt <= self._room and commitments.requests < _MOST_REQUESTS_OUT
         return (fits or not commitments.requests) and not (self.is_over_budget or self._ledger.allowance.reached)
 
