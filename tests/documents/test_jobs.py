@@ -9,7 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, WouldMixResults
+from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.run import finish_shares, plan_shares, work_share
 from airflow_llm_provider.sources import Chunks, Documents, Joined, Recordings
+from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from tests.support import stores
 from tests.support.fake_engine import answer_to, vector_of
 from tests.support.jobs import MODEL, Bench
 from tests.support.media import SCAN, bursts, lines_at, paragraphs, pdf, word_tokenizer, write_files, write_sound
@@ -240,3 +245,20 @@ def test_rows_of_any_source_are_cut(bench):
 def test_a_mistake_is_refused_before_any_file_is_listed(tmp_path, job, said):
     with pytest.raises(InvalidJob, match=said):
         Bench(tmp_path).run(**job)
+
+
+def test_a_groups_workers_read_from_a_store_what_its_plan_has_counted(bench):
+    files = {f"docs/{number}.txt": "\n\n".join(paragraphs(150, number)) for number in range(3)}
+    with stores.moto_s3() as store:
+        storage, logins = Storage(store.login), {store.login.conn_id: store.login}
+        for name, data in files.items():
+            storage.write(f"{store.url}/{name}", data.encode())
+        storage.write(f"{store.url}/docs/\u0436.PDF", pdf("typed"))
+        job = {"mode": "embedding", "prompt": "${text}", "source_conn_id": store.login.conn_id}
+        jobs = parse_jobs(bench.job(source=Chunks(Documents(f"{store.url}/docs/"), 64), **job))
+        plans, busy = run_until_stopped(plan_shares(jobs, logins, 2), Stop())
+        storage.write(f"{store.url}/docs/0-later.txt", b"The plan doesn't have it.")
+        done = [run_until_stopped(work_share(jobs, logins, plans, index, 2), Stop()) for index in busy]
+        run_until_stopped(finish_shares(jobs, logins, plans, done), Stop())
+    assert busy == [0, 1]
+    assert "".join(row["text"] for row in bench.rows) == "".join(files.values()) + "typed"

@@ -10,9 +10,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-#: The ends of paragraphs, sentences, lines and words, and as a last resort places within a word.
 _PARAGRAPH, _SENTENCE = r"\n[ \t\r]*\n\s*", r"[.!?][\"')\]\u201d]?\s+|[\u3002\uff01\uff1f]\s*"
-_ENDS = [re.compile(pattern, re.DOTALL) for pattern in (_PARAGRAPH, _SENTENCE, r"\n\s*", r"\s+", ".{4}", ".")]
+_LINE, _WORD = r"\n\s*", r"\s+"
+#: The kinds of place at which a text is cut, from the best to the last resort, which is within a word.
+_ENDS = [re.compile(pattern, re.DOTALL) for pattern in (_PARAGRAPH, _SENTENCE, _LINE, _WORD, ".{48}", ".{4}", ".")]
 # A cut this near to the end of a stretch, as a share of the limit, would leave a scrap.
 _SCRAP = 0.15
 # A text with more characters than this for each token of the limit is taken to be too long, without counting.
@@ -71,7 +72,7 @@ def _reach_back(text: str, start: int, end: int, count: Callable[[str], int], to
     if not (overlap and start):
         return start
     earliest = max(0, start - _CHARACTERS * overlap)
-    words = [match.end() for match in _ENDS[3].finditer(text, earliest, start) if match.end() < start]
+    words = [match.end() for match in re.compile(_WORD).finditer(text, earliest, start) if match.end() < start]
     for places in (words, range(earliest, start)):
         low, high = 0, len(places)
         while low < high:

@@ -15,7 +15,7 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.base import Layout, Shard, Source
-from airflow_llm_provider.sources.batches import conform, spans_of
+from airflow_llm_provider.sources.batches import conform, decoded, spans_of
 from airflow_llm_provider.sources.bundles import Members
 from airflow_llm_provider.sources.columns import require_column
 from airflow_llm_provider.sources.derived.base import (
@@ -96,7 +96,7 @@ class _Groups:
         schema = unify((shard.name, layout.schema) for shard, layout in shards)
         by, column = require_column(by, schema, "Joined's by"), text_column(column, schema, "Joined's column")
         errors = error_columns(schema)
-        if pa.types.is_nested(kind := schema.field(by).type):
+        if pa.types.is_nested(kind := schema.field(by).type) or pa.types.is_null(kind):
             raise InvalidJob(f"Joined's by names {by!r}, which is {kind}. Name a column of plain values.")
         if any(name.removesuffix("error") + "sample" in schema.names for name in errors):
             raise InvalidJob(f"{source} has several samples of each piece, so Joined can't say which belong together.")
@@ -125,7 +125,7 @@ class _Groups:
 
     def batch(self, places: list[int]) -> pa.RecordBatch:
         texts, problems = zip(*map(self._joined, places), strict=True)
-        values = self._index["key 0"].take([self._ends[place] - 1 for place in places])
+        values = self._index["key 0"].take([self._ends[place] - 1 for place in places]).cast(self.schema[0].type)
         return pa.record_batch([values, pa.array(texts, pa.string()), pa.array(problems, pa.string())], self.schema)
 
     def _keep(self, batch: pa.RecordBatch, keys: list[str], column: str, errors: list[str]) -> pa.RecordBatch:
@@ -134,7 +134,9 @@ class _Groups:
         encoded = list(map(msgspec.msgpack.encode, pieces))
         sizes = list(map(len, encoded))
         self._kept.append(self._scratch.keep(b"".join(encoded)))
-        index = {f"key {number}": batch[name] for number, name in enumerate(keys)}
+        index = {f"key {number}": decoded(batch[name]) for number, name in enumerate(keys)}
+        if pa.types.is_floating((by := index["key 0"]).type):  # pandas writes a missing number as NaN.
+            index["key 0"] = pc.if_else(pc.is_nan(by), None, by)
         offsets = [0, *itertools.accumulate(sizes)][:-1]
         return pa.record_batch(index | {"kept": [len(self._kept) - 1] * len(batch), "offset": offsets, "size": sizes})
 

@@ -29,7 +29,7 @@ class Folder:
         self._others, self._examples = Counter[str](), list[str]()
         for entry in entries:
             if extension(path := entry.url[len(self._root) :]) in extensions:
-                self._files.append(os.fsencode(f"{path}\0{entry.stamp}\0{entry.size}"))
+                self._files.append(f"{path}\0{entry.stamp}\0{entry.size}".encode(errors="surrogateescape"))
             else:
                 self._others[extension(path) or "no extension"] += 1
                 self._examples = sorted([*self._examples, path])[:_NAMED]
@@ -43,7 +43,7 @@ class Folder:
         return len(self._files)
 
     def entry(self, place: int) -> Entry:
-        path, stamp, size = os.fsdecode(self._files[place]).split("\0")
+        path, stamp, size = self._files[place].decode(errors="surrogateescape").split("\0")
         return Entry(self._root + path, int(size), stamp)
 
     def path(self, place: int) -> str:
