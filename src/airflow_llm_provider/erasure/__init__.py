@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from airflow_llm_provider.checkpoint.batches import Batches
-from airflow_llm_provider.checkpoint.destination import PLAN, Destination
+from airflow_llm_provider.checkpoint.destination import COPIES, PLAN, Destination
 from airflow_llm_provider.checkpoint.dropping import drop_answers
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
 from airflow_llm_provider.checkpoint.plan import PART_NAME
@@ -78,11 +78,11 @@ def forget(storage: Storage, folder: str, where: Where, caches: Iterable[str] = 
         raise InvalidInput(
             f"No destination or eval below {folder} has the column(s) {', '.join(where.hashes)}. Check the names."
         )
-    outcome.rows = {one.url: one.count for one in all_found if one.has_rows}
+    outcome.rows = {one.url: one.rows for one in all_found if one.rows}
     outcome.rows |= {one.url: len(one.rows) for one in scored if one.rows}
 
     keys, outcome.calls = keys_to_drop(storage, all_found, in_use)
-    under_way = {one.url for one in all_found if not (one.is_finished or one.has_rows)}
+    under_way = {one.url for one in all_found if not (one.is_finished or one.rows)}
     spared = running | under_way | set(lacking)
 
     def unwanted(key: bytes, origin: str | None) -> bool:
@@ -94,10 +94,10 @@ def forget(storage: Storage, folder: str, where: Where, caches: Iterable[str] = 
     all_caches = sorted(below.caches.union(map(normalise, caches), *named))
     outcome.cached_answers = sum(len(drop_answers(storage, url, unwanted, dry_run=dry_run)) for url in all_caches)
     if not dry_run:
-        _remove_half_written(storage, [*all_caches, *(one.url for one in scored), *below.summaries])
+        _remove_half_written(storage, [folder, *all_caches])
         erase_scores(storage, scored, below.summaries, where)
         # A task's report lies in its first job's destination, and shows the rows of all.
-        for url in destinations.keys() - running if any(one.has_rows for one in all_found) else ():
+        for url in destinations.keys() - running if any(one.rows for one in all_found) else ():
             blank_reports(destinations[url], reports_of_runs(destinations[url]), only_of_several_jobs=True)
         for found in sorted(all_found, key=lambda one: not one.needed_source):
             if not _erase_unless_running(storage, found, where, in_use):
@@ -107,7 +107,7 @@ def forget(storage: Storage, folder: str, where: Where, caches: Iterable[str] = 
 
     outcome.not_erased = list(_not_erased(storage, all_found, running))
     outcome.notes = list(_notes(all_found, lacking, where))
-    outcome.beyond_reach = [*_sources(all_found), *_NEVER_REACHED]
+    outcome.beyond_reach = [*dict.fromkeys(_sources(all_found)), *_NEVER_REACHED]
     return outcome
 
 
@@ -120,6 +120,8 @@ class _Listing:
             url, _, name = entry.url.rpartition("/")
             if name == PLAN or PART_NAME.fullmatch(name):
                 planned.add(url)
+            elif f"/{COPIES}/" in entry.url:  # A query is copied before the plan is written.
+                planned.add(entry.url.rpartition(f"/{COPIES}/")[0])
             elif name in (SCORES, SUMMARY):
                 (self.scores if name == SCORES else self.summaries).append(url)
             elif name.endswith(".answers") and not url.endswith("/_calls"):
@@ -135,7 +137,7 @@ def _erase_unless_running(storage: Storage, found: Found, where: Where, in_use: 
     try:
         if found.plan:
             destination.join(found.plan.id)
-        if not found.is_finished and (found.has_rows or found.unsearched):
+        if not found.is_finished and (found.rows or found.unsearched):
             leave_for_the_job(destination, where)
         erase(storage, destination, found, where, in_use)
         destination.check_plan()
@@ -145,10 +147,10 @@ def _erase_unless_running(storage: Storage, found: Found, where: Where, in_use: 
 
 
 def _remove_half_written(storage: Storage, folders: Sequence[str]) -> None:
-    """Remove the files that killed writers have left on a disk. One that is being written is soon gone by itself."""
+    """Remove the half files that killed writers have left on a disk. One that is being written soon changes."""
 
     def listed() -> set[Entry]:
-        return {entry for url in folders for entry in storage.scan(url, prefix=".") if TEMPORARY_NAME.search(entry.url)}
+        return {entry for url in folders for entry in storage.scan(url) if TEMPORARY_NAME.search(entry.url)}
 
     if before := listed():
         time.sleep(_WRITING_SECONDS)
@@ -166,7 +168,7 @@ def _not_erased(storage: Storage, all_found: Sequence[Found], running: set[str])
                 "damaged, or don't hold the columns while the source is no longer as it was. Run the job to its end, "
                 "and then this again."
             )
-        may_hold_rows = not found.is_finished and (found.has_rows or found.unsearched)
+        may_hold_rows = not found.is_finished and (found.rows or found.unsearched)
         if may_hold_rows and any(batch.state != "deleted" for batch in Batches(Destination(storage, found.url)).all):
             yield f"A service still holds batches of {found.url}. Run `airflow-llm cancel` there, and then this again."
 
@@ -181,7 +183,7 @@ def _notes(all_found: Sequence[Found], lacking: Sequence[str], where: Where) -> 
                 f"An earlier release made {found.url}, and didn't record which row made which call, so all its calls "
                 "go. Its other results stay. A rerun there needs overwrite=True, and pays for those calls again."
             )
-        if plan and found.has_rows and not (found.is_finished or plan.format_version > 2):
+        if plan and found.rows and not (found.is_finished or plan.format_version > 2):
             yield f"An earlier release began {found.url}, and didn't record its answer_cache. If it has one, name it."
 
 
@@ -195,4 +197,4 @@ def _sources(all_found: Sequence[Found]) -> Iterator[str]:
         if found.plan.pin or urls:
             more = f" and {len(urls) - 1:,} more file(s)" if urls[1:] else ""
             source = found.plan.pin.table if found.plan.pin else urls[0] + more
-            yield f"The source of {found.url}: {source}. Unless the rows go there too, a new job asks them again."
+            yield f"The source, {source}. Unless the rows go there too, a new job asks them again."

@@ -27,13 +27,14 @@ from airflow_llm_provider.checkpoint.journal import (
     read_journal,
 )
 from airflow_llm_provider.checkpoint.row_keys import ERASED, RowKeys
+from airflow_llm_provider.checkpoint.tries import RUNS, read_tries
 from airflow_llm_provider.checkpoint.wordings import WORDINGS
 from airflow_llm_provider.erasure.search import Found, rows_of
 from airflow_llm_provider.erasure.where import Where
 from airflow_llm_provider.reporting.report.blanking import blank_reports, reports_of_runs
 from airflow_llm_provider.reporting.summary import counted_rows
 from airflow_llm_provider.sources.sql.copies import RECORD
-from airflow_llm_provider.storage import TEMPORARY_NAME, Storage, join
+from airflow_llm_provider.storage import Storage, join
 from airflow_llm_provider.types import Answer
 
 
@@ -49,9 +50,7 @@ def unwanted_calls(found: Found, in_use: KeysInUse) -> Unwanted:
 
 def erase(storage: Storage, destination: Destination, found: Found, where: Where, in_use: KeysInUse) -> None:
     files, plan = destination.files(), found.plan
-    # Half a file can't be searched, and nothing reads it.
-    destination.delete(name for name in files if TEMPORARY_NAME.search(name) and not name.startswith("_preview/"))
-    if found.has_rows:
+    if found.rows:
         if plan and found.in_shards:
             theirs = (shard for shard in plan.shards if shard.name in found.in_shards)
             shards = [(shard.name, shard.rows, sorted(found.in_shards[shard.name])) for shard in theirs]
@@ -61,6 +60,7 @@ def erase(storage: Storage, destination: Destination, found: Found, where: Where
         drop_answers(storage, join(found.url, CALLS), unwanted_calls(found, in_use))
     if found.has_columns:
         _erase_from_journal(destination, found, list(files))
+        blank_reports(destination, _reports_of_format_2(destination, list(files)))
     for name, footer in destination.footers(files).items():
         if footer and (numbers := found.results.get(rows_of(name, footer.provenance))):
             _erase_from_part(destination, found, name, footer, numbers)
@@ -68,6 +68,18 @@ def erase(storage: Storage, destination: Destination, found: Found, where: Where
         _recount(destination)
     for name in found.copies:
         _erase_from_copy(destination, name, where)
+
+
+def _reports_of_format_2(destination: Destination, files: list[str]) -> list[str]:
+    """Name the earlier reports that may show rows which have left since. Format 2 didn't blank those."""
+    reports = sorted(name for name in files if name.startswith(f"{RUNS}/") and name.endswith(REPORT))
+    tries = read_tries(destination) if reports[1:] else []
+    later = {one.run_id for one in tries if one.model}
+    return (
+        [name for name in reports[:-1] if name.split("/")[1] not in later]
+        if any(not one.model for one in tries)
+        else []
+    )
 
 
 def _erase_from_journal(destination: Destination, found: Found, files: list[str]) -> None:

@@ -40,8 +40,8 @@ class Found:
     #: The keys of their answers, and whether they may have others of which there is no record.
     keys: set[bytes] = field(default_factory=set)
     has_unknown_keys: bool = False
-    #: The files in the copy of a query that hold such rows.
-    copies: list[str] = field(default_factory=list)
+    #: The files in the copy of a query that hold such rows, each with how many.
+    copies: dict[str, int] = field(default_factory=dict)
     has_columns: bool = False
     #: Whether only the source could tell, so that the source must not be erased before this is.
     needed_source: bool = False
@@ -49,8 +49,8 @@ class Found:
     unsearched: list[str] = field(default_factory=list)
 
     @property
-    def has_rows(self) -> bool:
-        return bool(self.count or self.ids or self.copies)
+    def rows(self) -> int:
+        return max(self.count, len(self.ids), sum(self.copies.values()))
 
 
 def search(storage: Storage, destination: Destination, where: Where, in_use: KeysInUse) -> Found:
@@ -60,13 +60,10 @@ def search(storage: Storage, destination: Destination, where: Where, in_use: Key
     _search_parts(storage, inventory, where, found)
     if found.plan:
         _search_source(storage, inventory, found.plan, where, found)
-    for name in inventory.files:
-        if (
-            name.startswith(f"{COPIES}/")
-            and name.endswith(".parquet")
-            and matching_rows(storage, join(found.url, name), where)
-        ):
-            found.copies.append(name)
+    for name in (name for name in inventory.files if name.startswith(f"{COPIES}/") and name.endswith(".parquet")):
+        if (copied := matching_rows(storage, join(found.url, name), where)) is not None:
+            found.has_columns = True
+            found.copies |= {name: len(copied)} if copied else {}
     found.unsearched += [name for name, footer in inventory.footers.items() if not footer]
     with_result = set[tuple[Rows, int]]()
     for saved, (keys, erased) in zip(inventory, in_parallel(_keys_reader(inventory), inventory, 8), strict=True):

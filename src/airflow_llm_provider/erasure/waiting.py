@@ -55,7 +55,7 @@ def caches_of(destination: Destination) -> set[str]:
 def keys_to_drop(storage: Storage, all_found: Iterable[Found], in_use: KeysInUse) -> tuple[set[bytes], int]:
     """Return the keys under which a cache may hold the rows' answers, and the number of calls that go with them."""
     keys, calls = set[bytes](), 0
-    for found in (found for found in all_found if found.has_rows):
+    for found in (found for found in all_found if found.rows):
         of_calls = drop_answers(storage, join(found.url, CALLS), unwanted_calls(found, in_use), dry_run=True)
         keys, calls = keys | found.keys | of_calls, calls + len(of_calls)
     return {key for key in keys if key not in in_use}, calls

@@ -48,17 +48,20 @@ class _Instances:
         self._ti, self._told = ti, False
 
     def meet(self, own: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        ti = self._ti
+        index = self._ti.map_index
         try:
             if not self._told:  # A task that uses the hook may have run other jobs before these.
-                earlier = ti.xcom_pull(task_ids=ti.task_id, key=_DESTINATIONS, map_indexes=ti.map_index) or []
-                ti.xcom_push(_DESTINATIONS, [*earlier, *own])
+                earlier = [place for place in self._pull() if place["index"] == index]
+                self._ti.xcom_push(_DESTINATIONS, [*earlier, *(place | {"index": index} for place in own)])
                 self._told = True
-            # With a list of tasks, the result is a list even if there is only one instance.
-            by_instance = ti.xcom_pull(task_ids=[ti.task_id], key=_DESTINATIONS)
+            return self._pull()
         except Exception as error:
             raise ProviderError(f"Airflow can't say where the task's other instances write: {error}") from error
-        return [place for places in by_instance for place in places or ()]
+
+    def _pull(self) -> list[dict[str, Any]]:
+        # With a list of tasks, the result is a list even if there is only one instance.
+        by_instance = self._ti.xcom_pull(task_ids=[self._ti.task_id], key=_DESTINATIONS)
+        return [place for places in by_instance or () for place in places or ()]
 
 
 def _is_test() -> bool:

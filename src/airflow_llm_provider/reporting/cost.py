@@ -42,8 +42,7 @@ def tries_below(storage: Storage, folder: str) -> list[Try]:
 
 
 def _tries(destination: Destination, names: Sequence[str]) -> Iterator[Try]:
-    if not names:
-        yield from try_of_manifest(destination)
+    yield from try_of_manifest(destination)
     model = None
     for name in names:
         if not (one := read_try(destination, name)):

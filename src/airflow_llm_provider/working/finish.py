@@ -13,6 +13,7 @@ from airflow_llm_provider.checkpoint.journal import journal_names
 from airflow_llm_provider.checkpoint.paid import money
 from airflow_llm_provider.checkpoint.plan import Provenance
 from airflow_llm_provider.checkpoint.tries import RunStats, read_tries, try_of_manifest
+from airflow_llm_provider.checkpoint.wordings import WORDINGS
 from airflow_llm_provider.erasure.waiting import erase_what_waits
 from airflow_llm_provider.errors import Paused, StorageError
 from airflow_llm_provider.planning import PlannedJob
@@ -46,6 +47,7 @@ def finish(planned: PlannedJob, by_worker: Sequence[RunStats], report: RunReport
     check_failures(job, plan.rows, counts)
     remove_traces(planned, inventory, report)
     leftovers = [*journal_names(files), *filter(TEMPORARY_NAME.search, files), *(files.keys() & {PAUSED})]
+    leftovers += files.keys() & {WORDINGS} if counts.forgotten else ()  # An erased row may have been rendered again.
     destination.delete([*(inventory.footers.keys() - right.keys()), *leftovers])
     if not plan.parts:  # Readers fail on a folder without a file.
         footer, columns = Footer(provenance=Provenance("", "", ""), counts=Counts()), planned.columns

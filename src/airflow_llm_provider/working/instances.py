@@ -50,5 +50,7 @@ class OtherInstances:
         self._tries = self._tries | dict(zip(folders, found, strict=True))
         for folder in folders:
             number = self._try_numbers[folder]
-            if (tries := self._tries[folder]) and tries[-1].try_number == number and tries[-1].state != "running":
+            last = next(reversed(self._tries[folder]), None)
+            # A try that waits for a batch goes on later, under the same number.
+            if last and last.try_number == number and last.state != "running" and not last.through_batch:
                 self._ended[folder] = number

@@ -92,6 +92,8 @@ class Ledger:
 
     def has_room_for(self, bill: Bill) -> bool:
         """Say whether the budgets allow requests that are paid for only later, as those of a batch are."""
+        if not self._has_budget:
+            return True
         left = self._left()
         cost = cost_of(bill, self._price, through_batch=True) if self._price else 0
         return bill.tokens <= left.get("token_budget", math.inf) and cost <= left.get("cost_budget", math.inf)

@@ -9,7 +9,7 @@ from airflow_llm_provider.runtimes import Remote
 
 _INPUTS, _ANYTHING = 'overwrite="inputs"', "overwrite=True"
 _MEND_ROWS = "Mend or remove these rows in the source, and run the job again with"
-_INSTEAD = f" That needs {_ANYTHING} instead."
+_INSTEAD = " That changes the job, so overwrite must then be True."
 _MOST_TIMES = 20
 
 
@@ -82,7 +82,8 @@ def _advice(job: Job, kind: str) -> tuple[str, ...]:
                 "Only these rows are asked again.",
             )
         case "invalid_input" if job.function:
-            return _MEND_ROWS, _INPUTS, f"If the fault is in your function, mend that.{_INSTEAD}"
+            note = "Or mend your function, which needs no overwrite while the other rows keep their prompts."
+            return _MEND_ROWS, _INPUTS, note
         case "invalid_input":
             return _MEND_ROWS, _INPUTS
         case "too_long":
@@ -101,7 +102,7 @@ def _advice(job: Job, kind: str) -> tuple[str, ...]:
             return (
                 "Mend the steps function, and run the job again with",
                 _ANYTHING,
-                "Saved calls are not paid for again.",
+                "That is needed only if other rows now ask or return something else. No saved call is paid for again.",
             )
         case "invalid_output" if not job.steps:
             return _MEND_ROWS, _INPUTS, f"If the model's numbers overflow, choose a wider dtype.{_INSTEAD}"

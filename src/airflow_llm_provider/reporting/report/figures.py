@@ -57,6 +57,7 @@ def throughput(section: Section) -> tuple[str, list[tuple[str, list[tuple[float,
 
 def try_name(one: Try) -> str:
     name = f"Try {one.try_number}" if one.try_number else "Run"
+    name += f", a round of batches at {one.started_at:%H:%M:%S}" if one.through_batch else ""
     return f"Worker {one.worker + 1} of {one.workers}, {name.lower()}" if one.workers > 1 else name
 
 

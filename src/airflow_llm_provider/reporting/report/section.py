@@ -65,8 +65,9 @@ class Section:
 
     @cached_property
     def last_tries(self) -> list[Try]:
-        """Each worker's last try in this run."""
-        return list({one.worker: one for one in self.own_tries}.values())
+        """Each worker's last try in this run. With a batch API, one try has a record for each time that it woke."""
+        last = {one.worker: one for one in self.own_tries}
+        return [one for one in self.own_tries if one is last[one.worker] or _is_same_try(one, last[one.worker])]
 
     @cached_property
     def broken_off(self) -> list[Try]:
@@ -101,6 +102,10 @@ class Section:
     def max_tokens(self) -> int | None:
         most: int | None = self.opened.job.make_mode().sampling.get("max_tokens")
         return most
+
+
+def _is_same_try(one: Try, other: Try) -> bool:
+    return one.through_batch and one.state == "finished" and one.try_number == other.try_number
 
 
 def summed(tries: list[Try]) -> RunStats:
