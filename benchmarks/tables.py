@@ -167,18 +167,17 @@ def sqlite(shop):
 
 def second_night(shop):
     """Whole jobs on the simulated engine, from PostgreSQL into PostgreSQL, with the answer cache."""
-    for night in ("first", "second"):
-        with simulated(slots=4096) as url:
-            job = job_for(
-                url, "", shop.folder / f"{night}-night", prompt="${body}", answer_cache=f"{shop.folder}/cache"
-            )
-            ran = measure(our_command(job | {"source": in_table("shop", "tickets")}, shop.folder), limit=4 * 3600)
-            asked = stats(url)["rows"]
-        figures, summary = shop.publish(job["destination"], in_table("shop", "answers"), ["body", "llm_response"])
-        yield f"{night} night: peak MiB of job and publish [1024]", OURS, max(ran["mib"], figures["peak MiB"])
-        yield f"{night} night: % asked", OURS, 100 * asked / shop.rows
-        yield f"{night} night: % written", OURS, 100 * (summary["inserted"] + summary["updated"]) / shop.rows
-        shop.sql(f"update tickets set body = '{night} ' || body where id % 100 = 0")
+    with simulated(slots=4096) as url:
+        for night in ("first", "second"):
+            options = {"prompt": "${body}", "answer_cache": f"{shop.folder}/cache"}
+            job = job_for(url, "", shop.folder / f"{night}-night", **options) | {"source": in_table("shop", "tickets")}
+            before = stats(url)["rows"]
+            ran = measure(our_command(job, shop.folder), limit=4 * 3600)
+            figures, summary = shop.publish(job["destination"], in_table("shop", "answers"), ["body", "llm_response"])
+            yield f"{night} night: peak MiB of job and publish [1024]", OURS, max(ran["mib"], figures["peak MiB"])
+            yield f"{night} night: % asked", OURS, 100 * (stats(url)["rows"] - before) / shop.rows
+            yield f"{night} night: % written", OURS, 100 * (summary["inserted"] + summary["updated"]) / shop.rows
+            shop.sql(f"update tickets set body = '{night} ' || body where id % 100 = 0")
 
 
 CASES = {case.__name__: case for case in (postgres, delta, iceberg, duckdb, sqlite, second_night)}
