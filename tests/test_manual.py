@@ -63,6 +63,8 @@ def checked(task):
     for name in task.template_fields:
         if isinstance(getattr(task, name), airflow.sdk.XComArg):
             setattr(task, name, "answers/")
+    if isinstance(source := getattr(task, "source", None), sources.Joined):
+        source.source = "answers/"
     task.render_template_fields(context)
     if isinstance(task, operators.PublishOperator):
         return task.parse()

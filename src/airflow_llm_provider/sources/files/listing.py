@@ -83,13 +83,13 @@ def _expand(storage: Storage, source: str) -> tuple[str, list[Entry] | None]:
 def _files_below(storage: Storage, root: str, pattern: list[str]) -> list[Entry] | None:
     def enter(folder: str) -> bool:
         parts = folder.split("/")
-        return parts[-1] in _TABLE_LOGS or _matches(parts, pattern, partly=True)
+        return parts[-1] in _TABLE_LOGS or matches(parts, pattern, partly=True)
 
     files, folder_exists = list[Entry](), False
     for entry in storage.scan(root, prefix=_WILDCARD.split(pattern[0])[0] if pattern else "", enter=enter):
         parts, folder_exists = entry.url[len(root) :].lstrip("/").split("/"), True
         _refuse_tables(root, parts, pattern)
-        if not _matches(parts, pattern):
+        if not matches(parts, pattern):
             continue
         if _NOT_DATA.fullmatch(parts[-1]) or (not entry.size and "." not in parts[-1]):
             log.info("Skipping %s, which holds no rows.", entry.url)
@@ -104,7 +104,7 @@ def _files_below(storage: Storage, root: str, pattern: list[str]) -> list[Entry]
     return files if files or (folder_exists and not pattern) else None
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str], *, partly: bool = False) -> bool:
+def matches(parts: Sequence[str], pattern: Sequence[str], *, partly: bool = False) -> bool:
     """Say whether a path, or a folder above it, fits a glob. With ``partly``, say whether something below it could."""
     if not pattern:
         return not any(part.startswith(("_", ".")) for part in parts)
@@ -112,14 +112,14 @@ def _matches(parts: Sequence[str], pattern: Sequence[str], *, partly: bool = Fal
         return partly
     visible = not parts[0].startswith(("_", ".")) or pattern[0].startswith(("_", "."))
     if pattern[0] == "**":
-        return _matches(parts, pattern[1:], partly=partly) or (visible and _matches(parts[1:], pattern, partly=partly))
-    return visible and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], partly=partly)
+        return matches(parts, pattern[1:], partly=partly) or (visible and matches(parts[1:], pattern, partly=partly))
+    return visible and fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:], partly=partly)
 
 
 def _refuse_tables(root: str, parts: list[str], pattern: list[str]) -> None:
     for depth, part in enumerate(parts[:-1]):
         kind = _TABLE_LOGS.get(part) or ("iceberg" if _ICEBERG_LOG.match("/".join(parts[depth:])) else None)
-        if kind and _matches(parts[:depth], pattern, partly=True):
+        if kind and matches(parts[:depth], pattern, partly=True):
             raise _found_table(join(root, *parts[:depth]), kind)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from airflow_llm_provider.errors import InvalidInput
 from airflow_llm_provider.sources.bundles import Members
-from airflow_llm_provider.sources.files.listing import _matches
+from airflow_llm_provider.sources.files.listing import matches
 from airflow_llm_provider.sources.media.pieces import FILES
 from airflow_llm_provider.storage import Entry, Storage
 
@@ -66,12 +66,12 @@ def _scan(storage: Storage, url: str, extensions: Collection[str]) -> tuple[str,
     pattern = url[len(root) + 1 :].lower().split("/") if "*" in url else []
 
     def enter(folder: str) -> bool:
-        return _matches(folder.lower().split("/"), pattern, partly=True)
+        return matches(folder.lower().split("/"), pattern, partly=True)
 
     def is_wanted(entry: Entry) -> bool:
         *folders, name = entry.url[len(root) :].lstrip("/").lower().split("/")
         # Unlike with tables, a file whose name starts with an underscore is an ordinary one.
-        fits = _matches([*folders, name], pattern) or _matches([*folders, f" {name}"], pattern)
+        fits = matches([*folders, name], pattern) or matches([*folders, f" {name}"], pattern)
         return fits and not _LITTER.fullmatch(name)
 
     return root, filter(is_wanted, storage.scan(root or "/", enter=enter))
