@@ -134,7 +134,10 @@ def test_the_reference_and_the_job_have_the_same_arguments():
             "CHANGES_ANSWERS HttpClient",
         ),
         ("runtimes", "BatchAPI Deployment Docker Kubernetes Process Remote Replica Runtime Slurm SSH"),
-        ("operators", "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator PublishOperator"),
+        (
+            "operators",
+            "BatchInferenceGroup BatchInferenceOperator EvalSuite EvaluateOperator ForgetOperator PublishOperator",
+        ),
         ("hooks", "EngineHook Server StorageHook"),
         ("evals", "Eval evaluate"),
         ("sources", "Chunks Delta Documents Iceberg Joined Recordings SQL"),

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from airflow_llm_provider.cli.arguments import add_folder_commands, add_job_arguments
 from airflow_llm_provider.errors import ProviderError, Stopped
 from airflow_llm_provider.threads import THREAD_NAME, Stop
 
@@ -49,19 +50,26 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in {
         "run": "run a job, or resume it",
         "check": "check a job and show its first prompts, without starting or writing anything",
-        "estimate": "ask a sample, and say what the whole job will take in tokens, time and accelerator-hours",
+        "estimate": "ask a sample, and say what the whole job will take in tokens, time and money",
+        "preview": "answer a job's first rows and show them, and leave its real results alone",
         "publish": "write a job's results into a table by key",
         "eval": "score answers, and compare them with a baseline",
         "suite": "run many benchmarks on one load of a model, and give one verdict",
     }.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
-        command.add_argument("file", help="YAML or JSON, whose keys are the operator's arguments")
+        if name in ("check", "estimate", "preview"):
+            add_job_arguments(command)
+        else:
+            command.add_argument("file", help="YAML or JSON, whose keys are the operator's arguments")
+    commands.choices["check"].add_argument("--rows", type=_rows, default=3, help="how many prompts to show (3)")
+    commands.choices["preview"].add_argument("--rows", type=_rows, default=5, help="how many rows to answer (5)")
     estimate = commands.choices["estimate"]
     estimate.add_argument("--rows", type=_rows, default=2000, help="how many rows of each job to ask (2000)")
     estimate.add_argument("--within", type=_seconds, help="a time such as 90m or 6h, to say how many workers meet it")
     status = commands.add_parser("status", help="show how far a destination is")
     status.add_argument("destination", nargs="+", help="one, or those of all a task's jobs")
     status.add_argument("--conn-id", help="an Airflow Connection to its store")
+    add_folder_commands(commands)
     return parser
 
 
