@@ -125,8 +125,8 @@ class FakeBatches(Service):
         form = await request.post()
         with form["file"].file as file:
             content = file.read()
-        if not form["file"].filename.endswith(".jsonl") or len(content) > 200_000_000:
-            return error(400, "Invalid file format for Batch API. Must be .jsonl")
+        if len(content) > 200_000_000:
+            return error(400, "The file is too large.")
         return web.json_response(self.files[self._store(form["file"].filename, form["purpose"], content)][0])
 
     async def _list_files(self, request):
