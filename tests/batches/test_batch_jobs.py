@@ -44,6 +44,14 @@ def test_every_row_is_answered_once_and_nothing_stays_at_the_service(bench, serv
     assert len(service.made) == 1
 
 
+def test_the_cost_counts_each_batch_once_at_its_discount(bench, service):
+    bench.write(10)
+    service.gets_to = lambda batch: 5
+    price = {"input": 1_000_000, "output": 2_000_000, "batch_discount": 0.5}
+    paid = bench.run(engine=service.engine() | {"price": price})["paid"]
+    assert (paid["prompt_tokens"], paid["completion_tokens"], paid["cost"]) == (50, 20, 45)
+
+
 def test_embeddings(bench, service):
     prompts = bench.write(5)
     bench.run(engine=service.engine(), mode="embedding")

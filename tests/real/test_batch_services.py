@@ -124,6 +124,15 @@ def test_embeddings(bench, ogx):
     assert [row["llm_embedding"] for row in bench.rows] == list(map(vector_of, prompts))
 
 
+def test_a_job_is_split_at_the_services_limit_also_without_a_disk(bench, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_LLM_SCRATCH_GIB", "0")
+    prompts = bench.write(50_010)
+    with FakeBatches().running() as service:
+        bench.run(engine=service.engine())
+    bench.assert_answered(prompts)
+    assert [batch.size for batch in service.made] == [50_000, 10]
+
+
 # The SDKs are generated from the services' API descriptions. In strict mode they hold each reply to those.
 WITH_SDKS = """
 import json, sys

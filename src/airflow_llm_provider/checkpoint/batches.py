@@ -3,13 +3,15 @@
 import re
 import time
 import uuid
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 import msgspec
 
 from airflow_llm_provider.checkpoint.destination import Destination
+from airflow_llm_provider.checkpoint.tries import RunStats, Try
 from airflow_llm_provider.threads import in_parallel
-from airflow_llm_provider.types import KEY_BYTES
+from airflow_llm_provider.types import KEY_BYTES, Bill
 
 FORMAT_VERSION = 1
 BATCHES = "_batches"
@@ -31,7 +33,8 @@ class Batch(msgspec.Struct, kw_only=True):
     state: Literal["intended", "asked", "running", "ended", "collected", "deleted"] = "intended"
     #: The try that made it, or that has last found it running.
     owner: str
-    run_id: str
+    #: An empty record of the try that made it. Its bill goes into that if no round collects it.
+    sender: Try
     #: The engine and its runtime as a job file gives them, the service's address, and a short checksum of the login.
     engine: dict[str, Any]
     address: str
@@ -111,7 +114,14 @@ class Batches:
 
     def is_billed(self, batch: Batch) -> bool:
         """Say whether a try's record counts the batch's tokens."""
-        return bool(batch.billed_to and self.destination.read(batch.billed_to))
+        return any(self.destination.read(name) for name in (batch.billed_to, batch.sender.name) if name)
+
+    def bill_sender(self, batch: Batch, bill: Bill) -> None:
+        """Count a batch's tokens in a record of its own, so that two who collect it at once count them once."""
+        if bill.tokens and not self.is_billed(batch):
+            stats = RunStats(paid_tokens=bill.tokens, bill=bill)
+            record = msgspec.structs.replace(batch.sender, state="stopped", saved_at=datetime.now(UTC), stats=stats)
+            self.destination.write(record.name, msgspec.json.encode(record))
 
     def remove(self, batch: Batch) -> None:
         for name in (_keys_file(batch), batch.file):

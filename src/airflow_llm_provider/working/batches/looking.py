@@ -2,12 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
-
-import msgspec
 
 from airflow_llm_provider.checkpoint.batches import Batch, Batches
-from airflow_llm_provider.checkpoint.tries import RunStats, Try
 from airflow_llm_provider.engines import Engine
 from airflow_llm_provider.engines.batch_apis import connect
 from airflow_llm_provider.errors import InvalidJob
@@ -100,23 +96,7 @@ def _reachable(batch: Batch, logins: Mapping[str, Login]) -> Engine | None:
 
 
 async def _collect(one: OpenBatch, tracker: Tracker) -> None:
-    batch, destination, now = one.batch, tracker.batches.destination, datetime.now(UTC)
     await one.read(tracker, Scratch(bool(disk_room())))
     await off_loop(one.keep_unclaimed, tracker)
-    if not await off_loop(tracker.batches.is_billed, batch):
-        # The record's name follows from the batch's, so a repeat counts nothing twice.
-        record = Try(
-            id=batch.name[:8],
-            run_id=batch.run_id,
-            plan_id=batch.name,
-            worker=0,
-            workers=1,
-            started_at=now,
-            saved_at=now,
-            state="stopped",
-            rows=0,
-            done_rows=0,
-            stats=RunStats(paid_tokens=one.bill.tokens),
-        )
-        await off_loop(destination.write, record.name, msgspec.json.encode(record))
-    await tracker.close(batch, one.status)
+    await off_loop(tracker.batches.bill_sender, one.batch, one.bill)
+    await tracker.close(one.batch, one.status)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import IO
 
 from airflow_llm_provider.checkpoint.batches import NO_CALL, Batch
+from airflow_llm_provider.checkpoint.tries import RunStats, Try
 from airflow_llm_provider.dispatch.allowance import prompt_bytes
 from airflow_llm_provider.errors import RowFailed, StorageError
 from airflow_llm_provider.planning import PlannedJob
@@ -121,7 +122,7 @@ class Outbox:
     def _has_room(self, prompt: int, completion: int) -> bool:
         commitments, unbilled = self._commitments, self._commitments.unbilled
         wanted = Bill(unbilled.prompt_tokens + prompt, 0, unbilled.completion_tokens + completion)
-        self.is_over_budget = wanted.tokens > self._ledger.allowance.most_tokens - self._ledger.allowance.paid_tokens
+        self.is_over_budget = not self._ledger.has_room_for(wanted)
         fits = commitments.queued_tokens + prompt <= self._room and commitments.requests < _MOST_REQUESTS_OUT
         return (fits or not commitments.requests) and not (self.is_over_budget or self._ledger.allowance.reached)
 
@@ -145,10 +146,10 @@ class Outbox:
             raise StorageError(f"Can't keep a batch in {tempfile.gettempdir()}: {error}. Free some space.") from error
 
     def _new_batch(self) -> Batch:
-        planned = self._planned
+        planned, nothing = self._planned, {"worker": 0, "workers": 1, "rows": 0, "done_rows": 0}
         return Batch(
             owner=self._tracker.owner,
-            run_id=planned.run.id,
+            sender=Try.begin(planned.job, planned.run, planned.plan.id, **nothing, stats=RunStats()),
             engine=described(planned.job.engine),
             address=planned.job.engine.runtime.addresses(planned.deployment)[0],
             account=account_of(self._service),

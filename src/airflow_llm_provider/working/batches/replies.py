@@ -40,11 +40,12 @@ class OpenBatch:
 
     async def read(self, tracker: Tracker, scratch: Scratch) -> None:
         """Download the replies, and note in the record what they mean for later batches."""
-        batch, refusals = self.batch, list[EngineRefused]()
+        # The last refusal of the whole run, by whether it is certain to be one.
+        batch, refusals = self.batch, dict[bool, str]()
 
         def take(number: int, result: Result) -> None:
-            if billed := result.answer if isinstance(result, RowFailed) else result:
-                self.bill.add(Bill.stated([billed]) if isinstance(billed, Answer) else Bill())
+            if isinstance(billed := result.answer if isinstance(result, RowFailed) else result, Answer):
+                self.bill.add(Bill.stated([billed]))
             if isinstance(result, Answer):
                 self.answers[number] = scratch.keep(_encode(result))
                 self.errors.pop(number, None)
@@ -52,15 +53,15 @@ class OpenBatch:
                 batch.renames = True
             elif isinstance(result, RowFailed | SuspectedRefusal):
                 self.errors[number] = result.error
-            if isinstance(result, EngineRefused) and (len(refusals) < 2 or not isinstance(result, SuspectedRefusal)):
-                refusals[1:] = [result]
+            if isinstance(result, EngineRefused):
+                refusals[not isinstance(result, SuspectedRefusal)] = str(result)
 
         self.status = status = await tracker.status(batch)
         if status:
             await tracker.download(batch, status, take)
         # What may be one row's doing stops the run only if no row has an answer.
-        if refusals and not (self.answers and isinstance(refusals[-1], SuspectedRefusal)):
-            batch.refusal, self.errors = str(refusals[-1]), {}
+        if refusal := refusals.get(True) or (None if self.answers else refusals.get(False)):
+            batch.refusal, self.errors = refusal, {}
         elif status and status.error and not self.answers:
             tracker.note_refusal(batch, tracker.service.declined(f"the batch {batch.id}", status.error))
         elif status and status.cancelled:
@@ -72,8 +73,11 @@ class OpenBatch:
             )
             self.errors = {n: self.errors.get(n, lost) for n in range(batch.requests) if n not in self.answers}
         batch.failed, self.is_read = sorted(self.errors), True
-        ending, counts = status.ending if status else "been deleted", f"{len(self.answers):,} of {batch.requests:,}"
-        log.info("The batch %s has %s, with %s requests answered.", batch.id, _said(ending), counts)
+        if status:
+            counts = f"{len(self.answers):,} of {batch.requests:,}"
+            log.info("The batch %s has ended as %s, with %s requests answered.", batch.id, status.ending, counts)
+        else:
+            log.warning("The service has deleted the batch %s, so its requests have no answer.", batch.id)
 
     def keep_unclaimed(self, tracker: Tracker) -> None:
         """Store the answers that no row has taken among the calls, where any run finds them. This blocks."""
@@ -144,7 +148,3 @@ class Replies:
 def _wants_another_name(error: RowError) -> bool:
     """OpenAI's reasoning models refuse ``max_tokens``, and name what they take in its place."""
     return error.kind == "rejected" and "'max_tokens'" in error.message and "max_completion_tokens" in error.message
-
-
-def _said(ending: str | None) -> str | None:
-    return "been cancelled" if ending == "cancelled" else ending

@@ -79,9 +79,12 @@ class Round:
         self._commitments.release(batch)
         if await off_loop(self._batches.is_billed, batch):
             return False
-        batch.billed_to = worker.record.name
-        await self._tracker.save(batch)
-        worker.pay(one.bill)
+        if batch.withdrawn:  # The command ``cancel`` may be collecting it too.
+            await off_loop(self._batches.bill_sender, batch, one.bill)
+        else:
+            batch.billed_to = worker.record.name
+            await self._tracker.save(batch)
+            worker.pay(one.bill)
         return True
 
     async def _see_to_unclaimed(self, new: Sequence[OpenBatch], running: Sequence[OpenBatch], round_id: str) -> None:

@@ -1,5 +1,6 @@
 """Takes a destination's batches through their lives at one service, and keeps their records true."""
 
+import asyncio
 import contextlib
 import hashlib
 import logging
@@ -12,10 +13,11 @@ from typing import IO
 from airflow_llm_provider.checkpoint.batches import Batch, Batches
 from airflow_llm_provider.engines.batch_apis.base import BatchService, BatchStatus, Declined, NoReply, Result
 from airflow_llm_provider.errors import EngineError, EngineRefused, Overloaded
+from airflow_llm_provider.job import parse_engine
 from airflow_llm_provider.storage import join
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer
-from airflow_llm_provider.working.batches.waiting import Watch
+from airflow_llm_provider.working.batches.waiting import Watch, poll_seconds
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +124,9 @@ class Tracker:
                         taken[number] = rank
                         take(number, result)
 
-        for _ in range(_DOWNLOADS):  # A download can end early with no sign but the count.
+        # A download can end early with no sign but the count, and a new file may not be there at once.
+        for attempt in range(_DOWNLOADS):
+            await asyncio.sleep(attempt * min(10, poll_seconds(parse_engine(batch.engine))))
             await self.service.patiently(read)
             if (missing := status.done - (batch.requests - taken.count(0))) <= 0:
                 return

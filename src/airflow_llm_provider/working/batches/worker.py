@@ -3,9 +3,11 @@
 import hashlib
 from collections import Counter
 
+import msgspec
+
 from airflow_llm_provider.checkpoint.classifier import Classifier
 from airflow_llm_provider.checkpoint.plan import short_hash
-from airflow_llm_provider.checkpoint.reuse import Reuse, _call_key
+from airflow_llm_provider.checkpoint.reuse import Reuse, stored_keys
 from airflow_llm_provider.checkpoint.row_asker import RowAsker
 from airflow_llm_provider.checkpoint.tries import Try
 from airflow_llm_provider.dispatch.order import Item
@@ -67,6 +69,9 @@ class BatchWorker(Worker):
         for position in self.put_off:  # These are counted in the round that finishes their part.
             stats.new_rows -= self._unasked[position]
             stats.reused -= self._reused[position]
+        if reused := self._reused.total():
+            share, found = 1 - sum(self._reused[position] for position in self.put_off) / reused, stats.from_cache
+            stats.from_cache = Bill(*(round(count * share) for count in msgspec.structs.astuple(found)))
         await self.results.all_written()
 
     def _take_in(self, arrival: Arrival) -> None:
@@ -147,7 +152,7 @@ class BatchAsker(RowAsker):
         if failures >= worker.max_attempts:
             return Answer(error=RowError("unavailable", f"The request got no answer in {failures} batches."))
         try:
-            await worker.outbox.add(key, _call_key(request, stored, self.row_id), request)
+            await worker.outbox.add(key, stored_keys(request, stored, self.row_id)[0], request)
         except RowFailed as failure:
             return Answer(error=failure.error)
         raise PutOff
