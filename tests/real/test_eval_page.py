@@ -106,7 +106,7 @@ def batch_dag(home, store):
     jobs = {name: {"source": f"{answer.source}/{name}.parquet", "destination": f"{home}/{name}"} for name in "ab"}
     dies.write(2)
     retried = Bench(home / "retried")
-    retried.write(["fine", "FLAKY"])
+    retried.write(["fine", *(f"FLAKY {n}" for n in range(3))])
     (outage := retried.fake.folder / "outage").touch()
     return BATCH_DAG.format(
         answer={"engine": answer.fake.engine(delay=0.2, slots=4), "jobs": jobs},
