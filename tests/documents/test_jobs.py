@@ -16,18 +16,25 @@ from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support import stores
 from tests.support.fake_engine import answer_to, vector_of
-from tests.support.jobs import MODEL, Bench
+from tests.support.jobs import MODEL, Bench, Fake
 from tests.support.media import SCAN, bursts, lines_at, paragraphs, pdf, word_tokenizer, write_files, write_sound
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with (fake := Fake(tmp_path_factory.mktemp("fake"))).remote() as url:
+        engine = {"kind": "vllm", "model": MODEL, "revision": "1", "tokenizer": word_tokenizer(fake.folder / "words")}
+        fake.engine = lambda: engine | {"runtime": {"kind": "remote", "url": url}}
+        yield fake
+
+
 @pytest.fixture
-def bench(tmp_path):
-    """Its jobs share one server that is running already."""
+def bench(tmp_path, server):
+    """All jobs share one server that is running already."""
     bench = Bench(tmp_path)
-    with bench.fake.remote() as url:
-        engine = {"kind": "vllm", "model": MODEL, "revision": "1", "tokenizer": word_tokenizer(tmp_path / "tokenizer")}
-        bench.fake.engine = lambda: engine | {"runtime": {"kind": "remote", "url": url}}
-        yield bench
+    bench.fake = server
+    server.forget()
+    return bench
 
 
 def asked(bench):
@@ -262,3 +269,12 @@ def test_a_groups_workers_read_from_a_store_what_its_plan_has_counted(bench):
         run_until_stopped(finish_shares(jobs, logins, plans, done), Stop())
     assert busy == [0, 1]
     assert "".join(row["text"] for row in bench.rows) == "".join(files.values()) + "typed"
+
+
+def test_a_column_of_audio_is_sent_as_it_is_and_once(bench):
+    write_sound(bench.folder / "a.flac", bursts(2))
+    bench.write({"Audio": [{"bytes": (bench.folder / "a.flac").read_bytes(), "path": "a.flac"}, None]})
+    job = {"mode": "transcription", "keep_columns": [], "max_error_rate": 1, "answer_cache": bench.folder / "cache"}
+    assert bench.run(**job)["paid"]["audio_seconds"] == 2
+    assert (bench.rows[0]["llm_response"], bench.errors) == ("2.0 s of speech", {1: "invalid_input"})
+    assert bench.run(**job, destination=bench.folder / "again")["paid"]["audio_seconds"] == 0

@@ -19,7 +19,6 @@ _ADVICE = "To transcribe a folder of files, write source=Recordings(url)."
 class Transcription(Mode):
     name = "transcription"
     sampling_options = Mode.sampling_options | {"language", "temperature"}
-    sorts_rows = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
