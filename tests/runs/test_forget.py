@@ -122,6 +122,17 @@ def test_nothing_of_the_rows_is_left_and_nothing_else_is_lost(bench, lake, job, 
     assert fake_server.prompts == []
 
 
+def test_sampled_calls_are_not_made_again_when_erased_rows_before_them_leave_the_source(bench, lake, job, fake_server):
+    given, rows = {"steps": two_calls, "sampling": {"temperature": 1}}, pa.table(ROWS)
+    bench.write(rows)
+    job(**given)
+    for customer, left in (("zelda", [0, 2, 4]), ("bob", [0, 4])):
+        erase(lake, {"customer": customer})
+        bench.write(rows.take(left))
+        assert (job(**given)["rows"], fake_server.prompts) == (len(left), [])
+    assert holding(lake, ["zelda", "about second"]) == []
+
+
 def test_the_answers_to_an_earlier_prompt_go_from_a_cache_outside_the_folder(bench, lake, job):
     bench.write(ROWS)
     cache = bench.folder / "cache"

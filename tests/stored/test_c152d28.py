@@ -58,6 +58,14 @@ def test_an_unfinished_destination_asks_only_for_what_is_missing(name, stored, p
     assert output_of("status", "out").startswith("Finished")
 
 
+def test_steps_that_were_replayed_once_lose_only_the_calls_of_an_erased_row(stored, paid_for, output_of):
+    copy(stored / "disk/steps")
+    CASES["steps"].run()
+    assert "1 row(s) in" in output_of("forget", "out", "--where", "text=two", "--yes")
+    write("in/a.parquet", {"text": ["one"]})
+    assert (CASES["steps"].run()["rows"], paid_for()) == (3, [])
+
+
 def test_a_preview_that_is_run_again_gives_the_same_rows(stored):
     copy(stored / "disk/preview")
     CASES["preview"].run(preview=2)

@@ -31,17 +31,26 @@ def write_erasure(destination: Destination, erasure: Erasure, name: str = "") ->
     destination.write(name or f"{_FOLDER}/{uuid.uuid4().hex}.json", msgspec.json.encode(erasure))
 
 
-def shards_without_erased_rows(erasures: Mapping[str, Erasure], old: Plan, new: Plan) -> set[str]:
-    """Name the shards that have lost just as many rows as were erased from their results."""
+def shards_without_erased_rows(erasures: Mapping[str, Erasure], old: Plan, new: Plan) -> dict[str, set[int]]:
+    """Name the shards that have lost just as many rows as were erased from their results, with those rows' places."""
     erased = defaultdict[tuple[str, int], set[int]](set)
     for name, rows, places in (shard for erasure in erasures.values() for shard in erasure.shards):
         erased[name, rows].update(places)
     now = {shard.name: shard.rows for shard in new.shards}
     return {
-        shard.name
+        shard.name: gone
         for shard in old.shards
         if (gone := erased[shard.name, shard.rows]) and now.get(shard.name, 0) == shard.rows - len(gone)
     }
+
+
+def with_rows_left_out(plan: Plan, shards: Mapping[str, set[int]]) -> Plan:
+    """Note in a plan that these rows have left their shards."""
+    erased = {
+        shard: sorted([*plan.erased.get(shard, ()), *(plan.former_row(shard, row) for row in rows)])
+        for shard, rows in shards.items()
+    }
+    return msgspec.structs.replace(plan, erased=plan.erased | erased) if erased else plan
 
 
 def _is_record(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import hashlib
 import itertools
@@ -98,6 +99,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     #: The names under which a remote server answers now, if it was asked. The cache's answers must have one of them.
     served: frozenset[str] = frozenset()
     formerly: Formerly | None = None
+    #: For each shard, where erased rows stood before they left it. The rows after them keep their sampled calls.
+    erased: dict[str, list[int]] = {}
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -138,6 +141,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def row_id(self, part: Part, number: int) -> str:
         """Return the id of the input row behind one of a part's output rows."""
         return row_id(part.shard.name, part.start + number // self.samples)
+
+    def former_row(self, shard: str, row: int) -> int:
+        """Return the place that a row had before any erased rows left its shard."""
+        places, before = self.erased.get(shard, ()), 0
+        while (more := bisect.bisect_right(places, row + before)) > before:
+            before = more
+        return row + before
 
     def parts_of(self, shard: PlannedShard) -> Iterator[Part]:
         later = [self.reading, shard.cuts, shard.read_as] if self.reading > 1 else []

@@ -58,7 +58,7 @@ class Reuse:
         #: The destination that pays for what is added to the cache, and what the answers found there had cost.
         self.origin: str | None = None
         self.from_cache = Bill()
-        self._served = plan.served
+        self._plan, self._served = plan, plan.served
         self._model = plan.model.encode()
         # A cache may know the model under another digest than the destination, if an earlier release began either.
         self._model_in_cache = cache.keyed_by.encode() if cache and cache.keyed_by != plan.model else None
@@ -67,6 +67,13 @@ class Reuse:
         """Hash what a row or a call asks. The key begins with the destination's, and ends with the cache's."""
         key = _key(self._model, requests, sample)
         return key + _key(self._model_in_cache, requests, sample) if self._model_in_cache else key
+
+    def lasting_id(self, row_id: str) -> str:
+        """Return the id that goes into the keys of a row's sampled calls. It stays when erased rows leave."""
+        if not self._plan.erased:
+            return row_id
+        shard, _, row = row_id.rpartition(":")
+        return f"{shard}:{self._plan.former_row(shard, int(row))}"
 
     def find_first(self, wanted: Iterable[Wanted]) -> list[Answer | None]:
         """Look up the requests that rows begin with. This blocks."""
@@ -81,19 +88,19 @@ class Reuse:
         return [own or cached for own, cached in found]
 
     def may_hold(self, request: Request, key: bytes, row_id: str) -> bool:
-        in_calls = self.calls and self.calls.may_hold(_call_key(request, key, row_id))
+        in_calls = self.calls and self.calls.may_hold(_call_key(request, key, self.lasting_id(row_id)))
         return bool(in_calls or (self.cache and self.cache.may_hold(key[-KEY_BYTES:])))
 
     def add_call(self, request: Request, key: bytes, row_id: str, answer: Answer) -> None:
         if self.calls:
-            self.calls.add(_call_key(request, key, row_id), replace(answer, origin=row_id))
+            self.calls.add(_call_key(request, key, self.lasting_id(row_id)), replace(answer, origin=row_id))
 
     def add_to_cache(self, request: Request, key: bytes, answer: Answer) -> None:
         if self.cache and is_cacheable(request, answer):
             self.cache.add(key[-KEY_BYTES:], replace(answer, call_tokens=None, origin=self.origin))
 
     def _find(self, wanted: Sequence[Wanted]) -> list[tuple[Answer | None, Answer | None]]:
-        keys = [_call_key(*one) for one in wanted]
+        keys = [_call_key(request, key, self.lasting_id(row_id)) for request, key, row_id in wanted]
         own = self.calls.find(keys) if self.calls else {}
         missing = {one[1][-KEY_BYTES:]: one[0] for one, key in zip(wanted, keys, strict=True) if key not in own}
 

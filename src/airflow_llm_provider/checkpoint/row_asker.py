@@ -127,7 +127,7 @@ class RowAsker(Asker):
 
     def _use(self, request: Request, key: bytes) -> None:
         self._used = self._used or {}
-        self._used.update(dict.fromkeys(stored_keys(request, key, self.row_id)))
+        self._used.update(dict.fromkeys(stored_keys(request, key, self._reuse.lasting_id(self.row_id))))
 
     def _count(self, request: Request, reply: Answer, *, paid: bool) -> None:
         if request.mode in ("count_tokens", "once") or reply.error:

@@ -26,6 +26,9 @@ _NEVER_REACHED = (
     "Old versions of files, if the bucket or the disk keeps them, and backups.",
     "Tasks' logs and XComs, which may show a row in a preview or an error, and whatever a hosted service keeps.",
 )
+_OLD_ANSWERS = (
+    "Answers that an earlier release cached for an earlier prompt. They name no row, and stay until they expire."
+)
 # A file that is being written gets its name well within this time.
 _WRITING_SECONDS = 2
 
@@ -107,7 +110,8 @@ def forget(storage: Storage, folder: str, where: Where, caches: Iterable[str] = 
 
     outcome.not_erased = list(_not_erased(storage, all_found, running))
     outcome.notes = list(_notes(all_found, lacking, where))
-    outcome.beyond_reach = [*dict.fromkeys(_sources(all_found)), *_NEVER_REACHED]
+    is_old = all_caches and any(one.count and one.has_unknown_keys and one.is_finished for one in all_found)
+    outcome.beyond_reach = [*dict.fromkeys(_sources(all_found)), *[_OLD_ANSWERS] * bool(is_old), *_NEVER_REACHED]
     return outcome
 
 

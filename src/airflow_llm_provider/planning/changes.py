@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from airflow_llm_provider.checkpoint.erased import read_erasures, shards_without_erased_rows
+from airflow_llm_provider.checkpoint.erased import read_erasures, shards_without_erased_rows, with_rows_left_out
 from airflow_llm_provider.checkpoint.inventory import Inventory, PartResults, Saved
 from airflow_llm_provider.checkpoint.journal import encode_answers
 from airflow_llm_provider.checkpoint.plan import Part, Plan
@@ -43,7 +43,8 @@ def confirm_or_refuse(planned: PlannedJob, inventory: Inventory, caches: Caches)
     expected = shards_without_erased_rows(erasures, inventory.plan, planned.plan)
     of_inputs = [change for shard, change in comparison.of_inputs.items() if shard not in expected]
     refuse_unless_allowed(planned.job, comparison.of_job, of_inputs, comparison.notes)
-    return dataclasses.replace(planned, confirmed=comparison.confirmed)
+    plan = with_rows_left_out(planned.plan, expected) if planned.job.steps else planned.plan
+    return dataclasses.replace(planned, plan=plan, confirmed=comparison.confirmed)
 
 
 def refuse_unless_allowed(

@@ -88,6 +88,7 @@ def draft(opened: OpenJob, inventory: Inventory, model: ModelIdentity, served_as
         shards=found.shards,
         next_number=found.next_number,
         pin=opened.source.pin,
+        erased=old.erased if old and job.steps else {},
     )
     if not empty:
         plan = replace(plan, verified=_digests(opened, inventory, plan), outdated=_outdated(opened, inventory))
