@@ -33,6 +33,11 @@ def note_replaced(inventory: Inventory, plan: Plan) -> None:
         inventory.destination.write(name, msgspec.json.encode(_Replaced(rows=rows)))
 
 
+def note_strays(destination: Destination) -> None:
+    """Note that the calls have gained answers whose rows may be gone, as those of a cancelled batch."""
+    destination.write(f"{_PREFIX}strays.json", msgspec.json.encode(_Replaced(rows={"unknown"})))
+
+
 def remove_traces(planned: PlannedJob, inventory: Inventory, report: RunReport) -> None:
     """Remove what is left of earlier rows, unless the results that were replaced were of the very same rows."""
     destination, right = planned.destination, inventory.right_parts(planned.plan)
