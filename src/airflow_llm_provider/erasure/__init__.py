@@ -172,6 +172,8 @@ def _not_erased(storage: Storage, all_found: Sequence[Found], running: set[str])
                 "damaged, or don't hold the columns while the source is no longer as it was. Run the job to its end, "
                 "and then this again."
             )
+        if found.has_strays and found.has_unknown_keys:
+            yield f"{found.url} has answers of a batch that no row has taken yet. Run the job to its end."
         may_hold_rows = not found.is_finished and (found.rows or found.unsearched)
         if may_hold_rows and any(batch.state != "deleted" for batch in Batches(Destination(storage, found.url)).all):
             yield f"A service still holds batches of {found.url}. Run `airflow-llm cancel` there, and then this again."

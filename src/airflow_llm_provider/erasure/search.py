@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pyarrow.parquet as pq
 
+from airflow_llm_provider.checkpoint.batches import Batches
 from airflow_llm_provider.checkpoint.destination import COPIES, Destination
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
 from airflow_llm_provider.checkpoint.inventory import Inventory, Saved
@@ -40,6 +41,8 @@ class Found:
     #: The keys of their answers, and whether they may have others of which there is no record.
     keys: set[bytes] = field(default_factory=set)
     has_unknown_keys: bool = False
+    #: Whether its calls may hold the answers of a cancelled batch, which no row has taken yet.
+    has_strays: bool = False
     #: The files in the copy of a query that hold such rows, each with how many.
     copies: dict[str, int] = field(default_factory=dict)
     has_columns: bool = False
@@ -57,6 +60,7 @@ def search(storage: Storage, destination: Destination, where: Where, in_use: Key
     """Search a destination, and add the keys of all its other rows to ``in_use``."""
     inventory = Inventory(destination)
     found = Found(destination.url, inventory.plan, inventory.is_finished)
+    found.has_strays = inventory.has_calls and not found.is_finished and bool(Batches(destination).all)
     _search_parts(storage, inventory, where, found)
     if found.plan:
         _search_source(storage, inventory, found.plan, where, found)
