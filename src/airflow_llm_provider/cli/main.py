@@ -29,9 +29,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     stop, status = Stop(), 0
     try:
         with stop.on_signals():
-            from airflow_llm_provider.cli import commands, publish
+            from airflow_llm_provider.cli import cancel, commands, publish
 
-            {**commands.COMMANDS, "publish": publish.publish_results}[arguments.command](arguments, stop)
+            others = {"publish": publish.publish_results, "cancel": cancel.cancel_batches}
+            (commands.COMMANDS | others)[arguments.command](arguments, stop)
     except (ProviderError, KeyboardInterrupt) as error:
         failure = error if isinstance(error, ProviderError) else Stopped(signal.SIGINT)
         print(f"airflow-llm: {failure}", file=sys.stderr)
@@ -68,7 +69,10 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--within", type=_seconds, help="a time such as 90m or 6h, to say how many workers meet it")
     status = commands.add_parser("status", help="show how far a destination is")
     status.add_argument("destination", nargs="+", help="one, or those of all a task's jobs")
-    status.add_argument("--conn-id", help="an Airflow Connection to its store")
+    cancel = commands.add_parser("cancel", help="cancel a destination's batches, and keep their finished rows")
+    cancel.add_argument("destination")
+    for command in (status, cancel):
+        command.add_argument("--conn-id", help="an Airflow Connection to its store")
     add_folder_commands(commands)
     return parser
 
