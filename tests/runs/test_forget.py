@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 
 from airflow_llm_provider.checkpoint.destination import Destination
 from airflow_llm_provider.erasure import Where, forget
@@ -16,7 +17,7 @@ from airflow_llm_provider.errors import InvalidInput, InvalidJob, Paused, Provid
 from airflow_llm_provider.evals import Eval, evaluate
 from airflow_llm_provider.hooks.connections import logins
 from airflow_llm_provider.operators import ForgetOperator
-from airflow_llm_provider.sources import SQL
+from airflow_llm_provider.sources import SQL, Delta, Documents
 from airflow_llm_provider.storage import Storage
 from tests.stored.support import unpack
 from tests.support.fake_engine import answer_to
@@ -205,6 +206,31 @@ def test_a_paused_job_on_a_query_loses_the_rows_from_its_copy_and_its_journal(
     assert sorted(asked + fake_server.prompts) == sorted(
         {*asked, *(f"{n} SAY {name}" for n, name in enumerate("abcdefgh", 1))}
     )
+
+
+def test_rows_of_csv_files_tables_and_documents_go_from_any_kind_of_result(bench, lake, job, fake_server):
+    bench.source.mkdir()
+    (bench.source / "a.csv").write_text("customer;prompt\nzelda;zelda's secret\nann;first\nbob;second\n")
+    write_deltalake(bench.folder / "table", pa.table(ROWS))
+    (texts := bench.folder / "texts").mkdir()
+    for name in ("ann", "zelda"):
+        (texts / f"{name}.txt").write_text(f"{name}'s secret")
+    schema = {"type": "object", "properties": {"who": {"type": "array", "items": {"type": "string"}}}}
+    jobs = {
+        "csv": {"mode": "embedding", "keep_columns": ["prompt"]},
+        "delta": {"source": Delta(str(bench.folder / "table")), "keep_columns": []},
+        "typed": {"prompt": 'SAY {"who": ["${customer}"]}', "response_schema": schema},
+        "texts": {"source": Documents(str(texts)), "prompt": "${text}"},
+    }
+    jobs = {name: given | {"destination": str(lake / name)} for name, given in jobs.items()}
+    job(jobs=jobs)
+    assert list(erase(lake).rows.values()) == [1, 2, 1]
+    assert list(erase(lake, {"path": "zelda.txt"}).rows.values()) == [1]
+    assert holding(lake) == []
+    (texts / "zelda.txt").unlink()
+    assert ([summary["rows"] for summary in job(jobs=jobs)], fake_server.prompts) == ([2, 3, 2, 1], [])
+    erase(lake / "typed", {"customer": ["ann", "bob"]})
+    assert (len(pq.read_table(lake / "typed")), is_whole(lake / "typed"), job(**jobs["typed"])["rows"]) == (0, True, 0)
 
 
 def test_results_that_cannot_be_searched_fail_it_and_are_erased_once_they_can(bench, lake, job):

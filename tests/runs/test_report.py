@@ -251,6 +251,17 @@ def test_a_failed_run_counts_and_lists_the_rows_that_are_only_in_the_journal(ben
     assert [prompts[number] in card for number, card in zip((2, 3, 0), page.cards, strict=True)] == [True] * 3
 
 
+def test_a_page_has_one_count_of_failures(bench, job):
+    bench.write(["one", *(f"REJECT {number}" for number in range(40))])
+    with pytest.raises(TooManyErrors):
+        job()
+    page = latest(bench)
+    counts = re.findall(
+        r"of which (\d+) failed|(\d+) of 41 rows have failed|(\d+) rejected(?:,| See)|Failed (\d+)", page.text
+    )
+    assert (len(counts), {"".join(found) for found in counts}) == (5, {str(len(page.cards))})
+
+
 def test_a_paused_run_says_how_far_it_got(bench, job):
     bench.write(50)
     with pytest.raises(Paused) as paused:

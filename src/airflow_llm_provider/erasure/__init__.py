@@ -170,7 +170,7 @@ def _not_erased(storage: Storage, all_found: Sequence[Found], running: set[str])
             yield (
                 f"The results of {len(names):,} part(s) in {found.url} can't be searched, such as {names[0]}. They are "
                 "damaged, or don't hold the columns while the source is no longer as it was. Run the job to its end, "
-                "and then this again."
+                "and then this again. If the source is gone, name a column that the results have, or delete them."
             )
         if found.has_strays and found.has_unknown_keys:
             yield f"{found.url} has answers of a batch that no row has taken yet. Run the job to its end."
