@@ -244,6 +244,7 @@ def _described(batch):
             "id": batch.id,
             "object": "batch",
             "created_at": int(batch.made),
+            **({f"{batch.ending}_at": int(batch.made)} if batch.ending else {}),
             "status": batch.ending or ("cancelling" if batch.cancelled else "in_progress"),
             "request_counts": {"total": batch.size, "completed": counts["succeeded"], "failed": counts["errored"]},
         }
