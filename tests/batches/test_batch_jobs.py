@@ -137,6 +137,12 @@ def test_the_cache_is_shared_with_a_live_job(bench, service):
     assert service.billed == dict.fromkeys(prompts + more, 1)
 
 
+def test_jobs_that_share_a_cache_send_a_request_once(bench, service):
+    prompts, jobs = bench.write(3), [{"destination": str(bench.folder / "first")}, {}]
+    bench.run(engine=service.engine() | {"revision": "1"}, answer_cache=str(bench.folder / "cache"), jobs=jobs)
+    assert_paid_once(bench, service, prompts)
+
+
 def test_a_job_that_reads_anothers_results_waits_for_them(bench, service):
     prompts, first = bench.write(3), str(bench.folder / "first")
     jobs = [{"destination": first, "column_prefix": "first_"}, {"source": first, "prompt": "${first_response}"}]

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from typing import IO
 
 from airflow_llm_provider.checkpoint.batches import NO_CALL, Batch
@@ -33,6 +34,8 @@ class Commitments:
         self.requests = self.queued_tokens = 0
         #: The most that can be billed for the batches whose bill hasn't been counted.
         self.unbilled = Bill()
+        #: For each answer cache, the keys that the jobs which fill it have in their batches.
+        self.awaited = defaultdict[str, list[Container[bytes]]](list)
         self._counted: set[str] = set()
         for batch in batches:
             if batch.is_open:
@@ -71,7 +74,9 @@ class Outbox:
         self._renames = any(batch.renames for batch in tracker.batches.all)
         #: Whether this round sends no more, and whether that is for the budget's sake.
         self.is_closed = self.is_over_budget = False
-        self._added: set[bytes] = set()
+        #: The keys of the requests that this round sends.
+        self.added: set[bytes] = set()
+        self._of_earlier_jobs = list(commitments.awaited[planned.job.answer_cache or ""])
         self._lock = asyncio.Lock()
         self._file: IO[bytes] | None = None
         self._batch, self._keys, self._size = self._new_batch(), bytearray(), 0
@@ -80,8 +85,10 @@ class Outbox:
         """Have a request sent, if there is room for it in this round. Raise ``RowFailed`` if it can never be."""
         service, commitments = self._service, self._commitments
         async with self._lock:
-            if self.is_closed or key in self._added:
+            if self.is_closed or key in self.added:
                 return
+            if request.deterministic and any(key in keys for keys in self._of_earlier_jobs):
+                return  # A later round finds its answer in the cache.
             prompt, completion = 1 + prompt_bytes(request) // _BYTES_PER_TOKEN, _most_completion_tokens(request)
             if not self._has_room(prompt, completion):
                 self.is_closed = True
@@ -95,7 +102,7 @@ class Outbox:
                 line = self._line(request)
             self._write(line)
             self._keys += key + (NO_CALL if service.needs_finishing(request) else call_key)
-            self._added.add(key)
+            self.added.add(key)
             commitments.add(self._batch, prompt, completion)
 
     async def send(self) -> None:

@@ -59,6 +59,8 @@ class OpenBatch:
         self.status = status = await tracker.status(batch)
         if status:
             await tracker.download(batch, status, take)
+        if self.answers and not self.bill.tokens:  # A budget must hold also where the service states no usage.
+            self.bill.prompt_tokens = batch.prompt_tokens * len(self.answers) // batch.requests
         # What may be one row's doing stops the run only if no row has an answer.
         if refusal := refusals.get(True) or (None if self.answers else refusals.get(False)):
             batch.refusal, self.errors = refusal, {}
@@ -105,7 +107,8 @@ class Replies:
         self.failures = Counter[bytes]()
         #: How many of the requests in the open batches no row has made yet.
         self.unclaimed = 0
-        self._places: dict[bytes, int] = {}
+        #: Where each request is whose reply has come, or is awaited.
+        self.places: dict[bytes, int] = {}
 
     async def load(self) -> None:
         """Download the batches that have ended, as far as there is room. The others are left for the next round."""
@@ -124,16 +127,13 @@ class Replies:
                 # An earlier try's errors cost nothing to get again, and their cause may have been mended.
                 final = [n for n, error in one.errors.items() if is_own and self._is_final(keys[n], error)]
                 numbers, first = [*one.answers, *final] if one.is_read else range(len(keys)), len(self.open) * _STEP
-                self._places.update((keys[number], first + number) for number in numbers)
+                self.places.update((keys[number], first + number) for number in numbers)
                 self.open.append(one)
-        self.unclaimed = len(self._places)
-
-    def knows(self, key: bytes) -> bool:
-        return key in self._places
+        self.unclaimed = len(self.places)
 
     def claim(self, key: bytes) -> Answer | None:
         """Return the reply to a request that is in an open batch, if it has come."""
-        position, number = divmod(self._places[key], _STEP)
+        position, number = divmod(self.places[key], _STEP)
         one = self.open[position]
         self.unclaimed -= not one.claimed[number]
         one.claimed[number] = 1

@@ -54,6 +54,8 @@ class Round:
         await (replies := Replies(tracker, self._job.max_attempts)).load()
         outbox = Outbox(planned, tracker, self._commitments, self._turn.ledger)
         outbox.is_closed = bool(self._failure())
+        if self._job.answer_cache:
+            self._commitments.awaited[self._job.answer_cache] += replies.places, outbox.added
         share = await off_loop(WorkerShare, planned, 0, 1)
         cache = await off_loop(self._turn.caches.open, self._job)
         classifier = await off_loop(planned.classifier, share.inventory, cache)

@@ -139,7 +139,7 @@ class BatchAsker(RowAsker):
 
     async def _send(self, request: Request) -> Answer:
         worker, key = self._worker, self._key_in_batches(request)
-        if worker.replies.knows(key):
+        if key in worker.replies.places:
             if reply := worker.replies.claim(key):
                 return worker.service.finished(reply, request)
             raise PutOff
