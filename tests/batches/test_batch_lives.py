@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+import pyarrow.parquet as pq
 import pytest
 from aiohttp import web
 from airflow.sdk import DAG
@@ -185,15 +186,16 @@ def test_a_pause_cancels_the_batches_and_keeps_their_rows(bench, service):
     assert_paid_once(bench, service, prompts)
 
 
-def test_a_changed_job_cancels_its_batches_and_keeps_their_rows(bench, service):
-    prompts = bench.write(6)
+def test_a_changed_job_cancels_its_batches_and_keeps_the_answers_that_it_still_wants(bench, service):
+    old = bench.write(6)
     leave_running(bench, service, engine=service.engine())
+    prompts = bench.write([*old[1:], "new"])
     once(service, "after", "POST", "/cancel", lambda _: setattr(service, "held", False))
-    bench.run(engine=service.engine(), prompt="New ${prompt}")
-    assert [batch.ending for batch in service.made] == ["cancelled", "completed"]
-    bench.run(engine=service.engine(), overwrite=True)
+    bench.run(engine=service.engine())
     bench.assert_answered(prompts)
-    assert set(service.billed.values()) == {1}
+    assert service.made[0].ending == "cancelled"
+    assert service.billed == dict.fromkeys([*old, "new"], 1)
+    assert not [path for path in bench.destination.glob("_calls/*") if pq.read_metadata(path).num_rows]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1}])

@@ -13,6 +13,7 @@ from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Bill, RowError
 from airflow_llm_provider.working.batches.tracker import Tracker
+from airflow_llm_provider.working.departures import note_strays
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ class OpenBatch:
             tracker.batches.destination.calls(self.batch.model),
             tracker.batches.keys(self.batch, of_calls=True),
         )
+        note_strays(tracker.batches.destination)
         for number in numbers:
             if keys[number] != NO_CALL:
                 calls.add(keys[number], _decode(self.answers[number].read()))

@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 
 async def answer_in_batches(planned: PlannedJob, turn: Turn, commitments: Commitments) -> list[RunStats]:
     """Do a round. After the job's last, return what each of this try's rounds did. Else raise ``Waiting``."""
+    await turn.begin_reading()  # This comes first, so that a task's jobs take their turns in order.
     batches, run = await off_loop(Batches, planned.destination), planned.run
     if planned.pending or batches.all:
-        await turn.begin_reading()
         async with connect(planned.job.engine, planned.logins) as service:
             tracker = Tracker(service, batches, owner_of(run))
             try:
