@@ -179,6 +179,19 @@ class TestFaults:
         gc.collect()
         assert storage.read(url) == b"old content"
 
+    def test_an_outage_is_waited_out_once_for_all_calls_and_the_next_one_anew(self, proxy, url):
+        storage = Storage(proxy.store.login, patience=1)
+        proxy.always = 503
+        for call in (storage.read, storage.list, storage.delete):
+            proxy.requests.clear()
+            with pytest.raises(StorageError):
+                call(url)
+        assert len(proxy.requests) == 1
+        proxy.always = None
+        storage.read(url)
+        proxy.faults.append(503)
+        assert storage.read(url) == b"old content"
+
     @pytest.mark.parametrize(("status", "advice"), [(403, "Check the credentials"), (507, "quota is full")])
     def test_lost_permission_and_a_full_store_fail_at_once(self, proxy, url, status, advice):
         storage = Storage(proxy.store.login)

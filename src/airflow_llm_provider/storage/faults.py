@@ -6,6 +6,7 @@ import enum
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -41,13 +42,19 @@ class Fault(enum.Enum):
 
 
 class Retrier:
-    """Makes the calls to one store, and retries each for up to ``patience`` seconds or until ``given_up`` is set."""
+    """Makes the calls to one store, and retries them for up to ``patience`` seconds or until ``given_up`` is set.
+
+    The patience is for a bucket's outage as a whole, so a call that comes late in one has only what is left.
+    """
 
     def __init__(self, classify: Callable[[BaseException], Fault | None], patience: float, given_up: threading.Event):
         self._classify = classify
         self._patience = patience
         self._given_up = given_up
         self._answered = False
+        #: Since when each bucket has failed all calls, and since when all writes, though it may answer reads.
+        self._down_since: dict[str, float] = {}
+        self._unwritable_since: dict[str, float] = {}
 
     def __call__(self, verb: str, location: Location, action: Callable[[Location], T]) -> T:
         def warn(state: tenacity.RetryCallState) -> None:
@@ -55,10 +62,17 @@ class Retrier:
             if state.attempt_number.bit_count() == 1 and state.outcome and (error := state.outcome.exception()):
                 log.warning("Can't %s %s, and will try again: %s", verb, location.url, self._explain(error)[1])
 
+        def should_stop(state: tenacity.RetryCallState) -> bool:
+            began = self._down_since.setdefault(location.bucket, state.start_time)
+            if verb == "write":
+                began = min(began, self._unwritable_since.setdefault(location.bucket, began))
+            limit = self._patience if self._answered else min(self._patience, _FIRST_CONTACT_SECONDS)
+            return self._given_up.is_set() or time.monotonic() - min(began, state.start_time) >= limit
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self._is_transient),
             wait=tenacity.wait_random_exponential(0.2, max=min(10, self._patience / 4)),
-            stop=self._should_stop,
+            stop=should_stop,
             sleep=self._sleep,
             before_sleep=warn,
             reraise=True,
@@ -66,8 +80,11 @@ class Retrier:
         try:
             result = retrying(action, location)
         except Exception as error:
+            if not self._is_transient(error):
+                self._note_answer(verb, location)
             raise self.translate(verb, location, error) from None
         self._answered = True
+        self._note_answer(verb, location)
         return result
 
     def translate(self, verb: str, location: Location, error: Exception) -> Exception:
@@ -92,9 +109,10 @@ class Retrier:
         self._answered |= fault not in (None, Fault.UNREACHABLE)
         return fault in (Fault.BUSY, Fault.UNREACHABLE)
 
-    def _should_stop(self, state: tenacity.RetryCallState) -> bool:
-        limit = self._patience if self._answered else min(self._patience, _FIRST_CONTACT_SECONDS)
-        return self._given_up.is_set() or (state.seconds_since_start or 0) >= limit
+    def _note_answer(self, verb: str, location: Location) -> None:
+        self._down_since.pop(location.bucket, None)
+        if verb == "write":
+            self._unwritable_since.pop(location.bucket, None)
 
     def _sleep(self, seconds: float) -> None:
         self._given_up.wait(seconds if self._answered else min(seconds, 1))
