@@ -28,15 +28,17 @@ class OnS3:
         self.bench, self.proxy, self.storage = bench, proxy, Storage(s3.login)
         self.url = f"{s3.url}/{bench.folder.name}"
 
-    def run(self):
-        return self.bench.run({"s3": self.proxy.store.login}, destination=self.url, destination_conn_id="s3")
+    def run(self, **arguments):
+        return self.bench.run(
+            {"s3": self.proxy.store.login}, destination=self.url, destination_conn_id="s3", **arguments
+        )
 
-    def start(self):
+    def start(self, **arguments):
         self.outcome = []
 
         def attempt():
             try:
-                self.outcome.append(self.run())
+                self.outcome.append(self.run(**arguments))
             except StorageError as error:
                 self.outcome.append(error)
 
@@ -120,3 +122,21 @@ def test_more_than_2_gb_of_prompts_run_in_bounded_memory(bench):
     assert task.returncode == 0, bench.log
     assert bench.manifest["rows"] == 2200
     assert most < 1 << 30
+
+
+def test_asking_waits_while_large_calls_cant_be_saved(bench, job, caplog):
+    async def steps(row, llm):
+        for turn in range(40):
+            await llm(f"{row['prompt']} {turn} SAY {'x' * 400_000}")
+        return "done"
+
+    bench.write([f"WAIT {number}" for number in range(16)])
+    job.start(steps=steps, max_concurrency=8)
+    wait_for(lambda: (bench.fake.folder / "requests").exists())
+    job.proxy.always = 503
+    (bench.fake.folder / "go").touch()
+    wait_for(lambda: "the destination is slow" in caplog.text or job.outcome, 40)
+    asked = len(bench.fake.requests)
+    job.proxy.always = 403
+    assert isinstance(wait_for(lambda: job.outcome)[0], StorageError)
+    assert asked < 300  # Of 640.

@@ -79,11 +79,14 @@ class Reuse:
         """Look up the requests that rows begin with. This blocks."""
         return [own or cached for own, cached in self._find(list(wanted))]
 
-    def find(self, wanted: Sequence[Wanted]) -> list[Answer | None]:
-        """Look up calls. Those from the cache join the destination's own, so that it can replay its rows alone."""
+    def find(self, wanted: Sequence[Wanted], *, keep: bool = False) -> list[Answer | None]:
+        """Look up calls.
+
+        :param keep: Whether those from the cache join the destination's own, so that it can replay its rows alone.
+        """
         found = self._find(wanted)
         for call, (_, cached) in zip(wanted, found, strict=True):
-            if cached and self.cache and self.cache.writable:
+            if cached and keep:
                 self.add_call(*call, cached)
         return [own or cached for own, cached in found]
 

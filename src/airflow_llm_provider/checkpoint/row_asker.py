@@ -19,13 +19,22 @@ class RowAsker(Asker):
     """Saves each follow-up of one output row, and sends none whose answer is stored.
 
     Without a ``group`` it replays the row: it gives stored failures too, and raises ``WouldAsk`` for all else.
+
+    :param room: Waits while so much is unsaved that no more should be asked for.
     """
 
-    __slots__ = ("_repeats", "_reuse", "_used", "paid", "recalled", "recalled_tokens")
+    __slots__ = ("_repeats", "_reuse", "_room", "_used", "paid", "recalled", "recalled_tokens")
 
-    def __init__(self, group: RequestGroup | None, reuse: Reuse, row_id: str, sample: int) -> None:
+    def __init__(
+        self,
+        group: RequestGroup | None,
+        reuse: Reuse,
+        row_id: str,
+        sample: int,
+        room: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         super().__init__(group, row_id, sample)
-        self._reuse = reuse
+        self._reuse, self._room = reuse, room
         self._repeats: Counter[bytes] | None = None
         self._used: dict[bytes, None] | None = None
         #: The calls that the engine has answered, and those whose answers were stored, with their tokens.
@@ -48,6 +57,8 @@ class RowAsker(Asker):
         if reply := await self._recall(request, key):
             self._count(request, reply, paid=False)
             return await check(reply) if check and not reply.error else reply
+        if self._room:
+            await self._room()
         self._save(request, key, reply := await self._send(request))
         checked = await check(reply) if check and not reply.error else reply
         if not checked.error:
@@ -95,7 +106,8 @@ class RowAsker(Asker):
         if not self._group:
             places += [self._of_failure(request, key, transient=transient) for transient in (False, True)]
         wanted = [(*place, self.row_id) for place in places if self._reuse.may_hold(*place, self.row_id)]
-        reply = next(filter(None, await off_loop(self._reuse.find, wanted)), None) if wanted else None
+        found = await off_loop(self._reuse.find, wanted, keep=self._group is not None) if wanted else []
+        reply = next(filter(None, found), None)
         if not (reply or self._group):
             raise WouldAsk(request)
         for asked, stored, _ in wanted:

@@ -196,7 +196,13 @@ class Worker:
         return replace(answer, key=stored_key(key), used=other_key(key))
 
     def _asker(self, group: RequestGroup, prepared: Prepared, opened: OpenPart, number: int) -> RowAsker:
-        arguments = (group, self._reuse, opened.row_id(number), number % self._reuse.samples)
+        arguments = (
+            group,
+            self._reuse,
+            opened.row_id(number),
+            number % self._reuse.samples,
+            self._wait_for_destination,
+        )
         if number < _ROWS_FOR_WORDINGS and not prepared.requests and (wordings := self._share.wordings):
             part, values = opened.part.name, list((prepared.row or {}).values())
             return RememberingAsker(*arguments, note=lambda prompt, said: wordings.note(part, prompt, values + said))
