@@ -8,6 +8,7 @@ import signal
 import time
 from datetime import date, timedelta
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -254,3 +255,24 @@ def test_answers_that_fill_several_packs_and_row_groups_are_all_found(tmp_path):
     assert sum(footer.num_rows for footer in footers) == 3000
     reader.refresh()
     assert reader.find(answers) == answers
+
+
+def test_a_cache_whose_store_takes_nothing_is_let_go(tmp_path, caplog):
+    cache, answer = AnswerCache(Storage(), str(tmp_path), "a" * 24, 30), Answer(text="x" * 200_000)
+    for number in range(1000):
+        cache.add(number.to_bytes(16), answer)
+    assert cache.unsaved_bytes < 130 << 20
+    assert "adds no more answers" in caplog.text
+
+
+def test_without_a_disk_single_calls_read_a_few_passes_of_a_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_LLM_SCRATCH_GIB", "0")
+    chance, (writer, reader) = random.Random(0), (Packs(Storage(), str(tmp_path), "a" * 24) for _ in range(2))
+    keys = [chance.randbytes(16) for _ in range(1260)]
+    for key in keys:
+        writer.add(key, Answer(embedding=chance.randbytes(100_000)))
+    writer.save()
+    before = psutil.Process().io_counters().read_chars
+    reader.refresh()
+    assert all(reader.find([key]) for key in chance.sample(keys, 200))
+    assert psutil.Process().io_counters().read_chars - before < 4 * 126e6

@@ -34,7 +34,8 @@ FORMAT_VERSION = 1
 FOR_EVER = "9999-12-31"
 
 _NAME = re.compile(r"([0-9a-f]{24})_(\d{4}-\d\d-\d\d)_(\d+)_[0-9a-f]{32}\.answers")
-_PACK_BYTES, _ROW_GROUP_BYTES = 64 << 20, 2 << 20
+# A row group fits in the smallest request to a store, so a single answer costs one request.
+_PACK_BYTES, _ROW_GROUP_BYTES = 64 << 20, 1 << 20
 # Packs are merged with others of about their size, so an answer is rewritten only a few times.
 _SIZE_CLASSES, _MERGED_AT = (128 << 10, 1 << 20, 8 << 20), 8
 _DAMAGE = (pa.ArrowException, OSError, ValueError, IndexError)
@@ -68,6 +69,7 @@ class Packs:
         self._copies: dict[tuple[Pack, int], LocalTable] = {}
         #: The first row of each of a pack's row groups. A pack that is gone or damaged has none.
         self._groups: dict[Pack, Sequence[int]] = {}
+        self._footers: dict[Pack, pq.FileMetaData] = {}
         self._unsaved: list[tuple[bytes, bytes]] = []
         #: The bytes of the answers that wait for the next ``save``.
         self.unsaved_bytes = 0
@@ -166,7 +168,7 @@ class Packs:
             opened = functools.cache(lambda: stack.enter_context(self._open(pack)))
             try:
                 if rows and pack not in self._groups:
-                    footer = opened().metadata
+                    self._footers[pack] = footer = opened().metadata
                     sizes = (footer.row_group(number).num_rows for number in range(footer.num_row_groups))
                     self._groups[pack] = [0, *itertools.accumulate(sizes)]
                 starts = self._groups.get(pack, ())
@@ -193,7 +195,7 @@ class Packs:
     @contextlib.contextmanager
     def _open(self, pack: Pack) -> Iterator[pq.ParquetFile]:
         with self._storage.open(pack.url, "rb") as file:
-            yield pq.ParquetFile(file, page_checksum_verification=True)
+            yield pq.ParquetFile(file, metadata=self._footers.get(pack), page_checksum_verification=True)
 
     def _read_keys(self, pack: Pack) -> pa.Table | None:
         return self._read(pack, ["key"])
