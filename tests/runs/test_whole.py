@@ -2,19 +2,21 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from airflow.sdk import Asset
+from airflow.sdk import DAG, Asset
 
 from airflow_llm_provider.checkpoint.destination import Destination
 from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.checkpoint.packs import Packs
 from airflow_llm_provider.errors import EngineError, InvalidInput, PlanReplaced, TooManyErrors
 from airflow_llm_provider.job import parse_jobs
-from airflow_llm_provider.operators import BatchInferenceOperator
+from airflow_llm_provider.operators import BatchInferenceGroup, BatchInferenceOperator
+from airflow_llm_provider.operators.group import WorkOperator
 from airflow_llm_provider.planning import check_jobs
 from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.types import Answer
@@ -39,6 +41,19 @@ def test_a_job_that_reads_a_preview_is_a_preview(bench, remote_job, named_by):
     assert bench.run(**remote_job(**second(bench, bench.run(**remote_job()))))["rows"] == 9
 
 
+def test_a_group_that_reads_a_preview_is_a_preview(bench, remote_job):
+    bench.write(9)
+    arguments = remote_job(**second(bench, bench.run(**remote_job(preview=5))))
+    with DAG("night") as dag:
+        BatchInferenceGroup(group_id="next", workers=2, outlets=[Asset("next")], **arguments)
+    xcoms, last = {}, dag.get_task("next.finish")
+    ti = SimpleNamespace(xcom_push=lambda key, value: xcoms.update({key: value}), xcom_pull=lambda key, **_: xcoms[key])
+    shares = dag.get_task("next.plan").execute({"ti": ti})
+    last.by_worker = [WorkOperator(task_id="work", share=one, **arguments).execute({"ti": ti}) for one in shares]
+    assert (last.execute({"ti": ti})["rows"], last.outlets) == (5, [])
+    assert [path.name for path in (bench.folder / "next").iterdir()] == ["_preview"]
+
+
 @pytest.mark.parametrize("path", ["out", "out/*.parquet", f"out/{PART}", "o*"])
 def test_a_destination_whose_job_has_failed_is_no_source(bench, remote_job, path):
     bench.write(["a"])
@@ -47,6 +62,14 @@ def test_a_destination_whose_job_has_failed_is_no_source(bench, remote_job, path
         bench.run(**remote_job(max_error_rate=0))
     with pytest.raises(InvalidInput, match="hasn't finished"):
         bench.run(**remote_job(**second(bench, f"{bench.folder}/{path}")))
+
+
+def test_a_glob_finds_no_empty_night_in_a_destination_that_has_no_part_yet(bench, remote_job):
+    bench.write(["REJECT", "SLOW=60 last"])
+    with pytest.raises(TooManyErrors):
+        bench.run(**remote_job(max_error_rate=0))
+    with pytest.raises(InvalidInput, match="hasn't finished"):
+        bench.run(**remote_job(**second(bench, f"{bench.destination}/*.parquet"), if_empty="succeed"))
 
 
 def test_a_copy_of_a_whole_destination_is_a_source_and_one_that_lacks_a_part_is_not(bench, remote_job):

@@ -18,7 +18,9 @@ def require_whole(storage: Storage, urls: Iterable[str], files: Iterable[str] = 
     :param files: The files that were found there.
     """
     files = set(files)
-    folders = {url for url in urls if "*" not in url and url not in files}
+    # A glob finds nothing in a destination whose answers are all still in its journal.
+    named = {url.rpartition("/")[0] if "*" in url and not files else url for url in urls}
+    folders = {url for url in named if "*" not in url and url not in files}
     folders |= {folder for folder, _, name in (url.rpartition("/") for url in files) if PART_NAME.fullmatch(name)}
     real = sorted(folder for folder in folders if not is_preview(folder))
     for problem in in_parallel(lambda folder: _problem(storage, folder), real):
