@@ -51,6 +51,12 @@ def fake_vllm(bench, monkeypatch):
     monkeypatch.setenv("PATH", str(bench.folder), prepend=":")
     monkeypatch.setenv("FAKE_ENGINE", bench.fake.env()["FAKE_ENGINE"])
     monkeypatch.chdir(bench.folder)
+    # No Hub can be asked, so the worker's copy says which commit the examples' model is.
+    copy = bench.folder / "hub/models--Qwen--Qwen2.5-7B-Instruct"
+    for name in ("refs/main", f"snapshots/{'a' * 40}/README.md"):
+        (copy / name).parent.mkdir(parents=True)
+        (copy / name).write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(copy.parent))
     bench.write({"text": ["Good."]}, "../reviews/a.parquet")
 
 

@@ -223,6 +223,7 @@ def test_the_manuals_pod_override_under_a_kubernetes_executor(cluster, new_task)
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     example = example.replace("s3://lake/questions/", str(task.source))
     example = example.replace("s3://lake/answers/", str(task.destination))
+    example = example.replace('-Instruct"', '-Instruct", revision="1"')  # No Hub can be asked.
     prompts = task.write(4)
 
     claim = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -45,7 +44,8 @@ def test_each_night_is_logged_even_when_a_benchmark_and_the_gate_fail(bench, tra
     program.chmod(0o755)
     airflow = Airflow(bench.folder / "airflow", {"DEMO_DATA": str(bench.folder), **bench.fake.env()})
     airflow.env["PATH"] = f"{bench.folder}{os.pathsep}{airflow.env['PATH']}"
-    shutil.copy(REPOSITORY / "dags/eval_to_mlflow.py", airflow.dags)
+    example = (REPOSITORY / "dags/eval_to_mlflow.py").read_text()
+    airflow.write_dag("example", example.replace('-Instruct"', '-Instruct", revision="1"'))  # No Hub can be asked.
     wait_for(lambda: listening(tracking_uri), 300, "MLflow")
 
     nights = {"2026-03-01": ("SAY yes", "SAY yes"), "2026-03-02": ("SAY no", "REJECT")}

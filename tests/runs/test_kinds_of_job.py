@@ -153,3 +153,10 @@ def test_an_openai_batch_file_runs_as_it_is_and_keeps_custom_id(bench, caplog):
     first, second = (request["body"] for request in bench.fake.requests)
     assert (first["max_tokens"], second["ignore_eos"]) == (7, True)
     assert "name the model another" in caplog.text
+
+
+def test_an_embedding_jobs_tokens_are_in_the_summary_and_the_report(bench):
+    bench.write(100)
+    summary = bench.run(mode="embedding", engine=bench.fake.engine(embedding_tokens=10))
+    assert summary["prompt_tokens"] == summary["paid"]["prompt_tokens"] == 1000
+    assert "1,000" in (bench.destination / "_report.html").read_text()

@@ -1,6 +1,6 @@
 """A stored answer is right if the same model would be sent the same request, and in no other case."""
 
-import importlib
+import importlib.util
 import json
 import logging
 import os
@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from airflow_llm_provider.errors import InvalidJob, PlanReplaced, WouldMixResults
+from airflow_llm_provider.errors import InvalidJob, Paused, PlanReplaced, TooManyErrors, WouldMixResults
 from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.planning import check_jobs, open_jobs, plan_jobs
 from airflow_llm_provider.run import finish_shares, plan_shares, work_share
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support.fake_engine import answer_to
@@ -179,6 +180,32 @@ def test_weights_that_change_before_the_engine_loads_them_give_no_result(bench):
     assert not list(bench.destination.glob("**/*.parquet")) + list(bench.destination.glob("_journal/*"))
 
 
+def test_a_check_takes_a_model_that_is_not_here_for_unchanged_and_a_run_says_that_it_is_missing(bench):
+    (weights := bench.folder / "model.gguf").write_text("weights")
+    bench.write(1)
+    arguments = {"answer_cache": str(bench.folder / "cache")}
+    bench.run(engine=bench.fake.engine({"model": str(weights)}), **arguments)
+    weights.unlink()
+    engine = {"kind": "vllm", "model": str(weights)}
+    assert check_jobs(parse_jobs(bench.job(engine=engine, **arguments)), {})[0].pending == []
+    with pytest.raises(InvalidJob, match=r"model\.gguf can't be found from here"):
+        bench.run(engine=engine, overwrite=True)
+    assert bench.succeeded
+
+
+def test_without_the_hub_the_engines_own_copy_says_the_commit_and_no_copy_is_refused(bench):
+    bench.write(1)
+    runtime = {"kind": "process", "env": {"HF_HOME": str(bench.folder / "home")}}
+    jobs = parse_jobs(bench.job(engine={"kind": "vllm", "model": MODEL, "runtime": runtime}))
+    with pytest.raises(InvalidJob, match=r"can't be found from here.*revision") as caught:
+        run_until_stopped(plan_jobs(open_jobs(jobs, {})), Stop())
+    assert caught.value.retryable
+    for name, text in {"refs/main": "a" * 40, f"snapshots/{'a' * 40}/model.gguf": "weights"}.items():
+        (file := bench.folder / "home/hub/models--fake--model" / name).parent.mkdir(parents=True)
+        file.write_text(text)
+    assert run_until_stopped(plan_jobs(open_jobs(jobs, {})), Stop())[1][0].plan.weights == "a" * 40
+
+
 def test_a_model_that_only_the_workers_could_see_needs_a_revision(bench):
     bench.write(1)
     engine = {"kind": "vllm", "model": "/models/elsewhere"}
@@ -228,6 +255,36 @@ def test_the_cache_gives_no_answer_of_a_remote_model_that_has_changed(bench, job
     assert night("new", ["a", "b", "c"]) == (["new"], ["b"])
 
 
+def test_an_adapters_name_in_a_reply_is_no_other_model(bench, job):
+    def write(prompts, name):
+        bench.write({"prompt": prompts, "own": [{"adapter": "an-adapter"}] * len(prompts)}, name)
+
+    arguments = {"sampling_column": "own", "answer_cache": str(bench.folder / "cache")}
+    write(["a"], "a.parquet")
+    job(**arguments)
+    write(["b"], "b.parquet")
+    job(**arguments)
+    write(["c"], "c.parquet")
+    job(**arguments, destination=str(bench.folder / "next"))
+    assert job.sent == ["c"]
+
+
+def test_a_paused_job_finishes_after_the_job_before_it_has_mended_a_row(bench, job, fake_server):
+    bench.write(["FLAKY SAY b", *(f"SAY {number}" for number in range(19))])
+    second = {"source": str(bench.destination), "destination": str(bench.folder / "next"), "column_prefix": "check_"}
+    arguments = {"max_attempts": 1, "max_error_rate": 0.5, "max_concurrency": 1}
+    arguments["jobs"] = [{}, second | {"prompt": "Check ${llm_response:-nothing}"}]
+    (fake_server.folder / "outage").touch()
+    with pytest.raises(Paused):
+        job(**arguments, token_budget=120)
+    (fake_server.folder / "outage").unlink()
+    before = {prompt for prompt in job.sent if prompt.startswith("Check")}
+    assert 1 < len(before) < 19
+    assert [(one["rows"], one["failed"]) for one in job(**arguments, token_budget=120)] == [(20, 0), (20, 0)]
+    assert "Check b" in job.sent
+    assert before.isdisjoint(job.sent)
+
+
 @pytest.mark.parametrize("prompt", ["Check ${llm_response}", "Check ${llm_response:-nothing}"])
 def test_a_row_that_an_upstream_retry_has_mended_is_new_input(bench, job, fake_server, prompt):
     bench.write(["SAY a", "FLAKY SAY b"])
@@ -274,6 +331,63 @@ def test_workers_that_ran_different_versions_of_a_function_finish_nothing(bench,
     with pytest.raises(PlanReplaced, match=r"changed while its workers ran(.|\n)*'Old a.parquet row 0'"):
         run_until_stopped(finish_shares(jobs("New"), {}, plans, done), Stop())
     assert not bench.succeeded
+
+
+@pytest.mark.parametrize("kind", ["prompt", "steps"])
+def test_a_group_adds_nothing_to_an_earlier_runs_parts_with_a_function_edited_after_the_plan(
+    bench, job, fake_server, load, kind
+):
+    text = "prompt = lambda row: %r + row['prompt']\nasync def steps(row, llm): return (await llm(prompt(row))).text"
+
+    def jobs(word):
+        return parse_jobs(bench.job(engine=fake_server.as_engine, **{kind: getattr(load(text % word), kind)}))
+
+    bench.write(1)
+    job(**{kind: getattr(load(text % "Old"), kind)})
+    bench.write(1, "b.parquet")
+    plans, _ = run_until_stopped(plan_shares(jobs("Old"), {}, 1), Stop())
+    done = run_until_stopped(work_share(jobs("New"), {}, plans, 0, 1), Stop())
+    with pytest.raises(PlanReplaced, match="changed while its workers ran"):
+        run_until_stopped(finish_shares(jobs("New"), {}, plans, [done]), Stop())
+    assert not bench.succeeded
+
+
+def test_a_worker_that_is_retried_after_an_edit_mixes_no_two_functions_in_a_part(bench, job, fake_server, load):
+    def jobs(word):
+        text = f"async def steps(row, llm): return {word!r} + (await llm(row['prompt'])).text"
+        arguments = {"steps": load(text).steps, "max_error_rate": 0, "max_attempts": 1}
+        return parse_jobs(bench.job(engine=fake_server.as_engine, **arguments))
+
+    bench.write(["first", "SLOW=0.5 FLAKY"])
+    (fake_server.folder / "outage").touch()
+    plans, _ = run_until_stopped(plan_shares(jobs("Old"), {}, 1), Stop())
+    with pytest.raises(TooManyErrors):
+        run_until_stopped(work_share(jobs("Old"), {}, plans, 0, 1), Stop())
+    (fake_server.folder / "outage").unlink()
+    done = run_until_stopped(work_share(jobs("New"), {}, plans, 0, 1), Stop())
+    with pytest.raises(PlanReplaced, match="had the result 'Old"):
+        run_until_stopped(finish_shares(jobs("New"), {}, plans, [done]), Stop())
+
+
+def test_a_dag_file_under_another_module_name_is_the_same_job(bench, job, caplog):
+    (file := bench.folder / "dag.py").write_text(
+        "import enum, pydantic\n"
+        "Mood = enum.Enum('Mood', {'good': 'good'})\n"
+        "class Inner(pydantic.BaseModel):\n    mood: Mood\n"
+        "class Answer(pydantic.BaseModel):\n    inner: Inner\n"
+        "async def steps(row, llm):\n    return (await llm(row['prompt'], response_schema=Answer)).parsed\n"
+    )
+    bench.write(['SAY {"inner": {"mood": "good"}}'])
+    caplog.set_level(logging.INFO, "airflow_llm_provider")
+    for new_rows, name in ((1, "unusual_prefix_1_dag"), (0, "unusual_prefix_2_dag")):
+        spec = importlib.util.spec_from_file_location(name, file)
+        sys.modules[name] = dag = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(dag)
+        other = {"destination": str(bench.folder / "other"), "steps": dag.steps, "output_schema": dag.Answer}
+        summaries = job(jobs=[{"response_schema": dag.Answer}, other])
+        del sys.modules[name]
+        assert [(one["new_rows"], one["failed"]) for one in summaries] == [(new_rows, 0)] * 2
+    assert "run again on their stored answers" not in caplog.text
 
 
 def test_an_empty_or_cut_answer_is_counted_and_never_cached(bench, job):

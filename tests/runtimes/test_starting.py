@@ -74,7 +74,7 @@ def test_an_engine_that_never_listens_fails_at_the_deadline(bench):
 def test_a_missing_program_is_named_with_how_to_get_it(bench, runtime, said):
     bench.write(1)
     with pytest.raises(InvalidJob, match=said):
-        bench.run(engine={"kind": "vllm", "model": MODEL, "runtime": {"kind": "process", **runtime}})
+        bench.run(engine={"kind": "vllm", "model": MODEL, "revision": "1", "runtime": {"kind": "process", **runtime}})
 
 
 def test_the_engine_is_found_in_a_venv_of_its_own(bench):
@@ -84,7 +84,7 @@ def test_the_engine_is_found_in_a_venv_of_its_own(bench):
     program.chmod(0o755)
     prompts = bench.write(2)
     runtime = {"kind": "process", "venv": str(bench.folder / "venv"), "env": bench.fake.env()}
-    bench.run(engine=bench.fake.engine({"runtime": runtime}))
+    bench.run(engine=bench.fake.engine({"runtime": runtime, "revision": "1"}))
     bench.assert_answered(prompts)
     assert bench.fake.start()["env"]["PATH"].startswith(f"{program.parent}{os.pathsep}")
 

@@ -61,6 +61,8 @@ class Behaviour:
     outage: str = "outage"
     #: The model's name in its replies, or several that take turns. A JSON file `names` overrides what is given.
     names: str | list | None = None
+    #: The tokens that a reply reports for each embedded text. With 0 it has no usage.
+    embedding_tokens: int = 0
 
 
 class Engine:
@@ -190,7 +192,9 @@ class Engine:
             finally:
                 self.running -= 1
 
-    def named(self, reply):
+    def named(self, body, reply):
+        if body["model"] != self.model:  # vLLM names the adapter.
+            return web.json_response(reply | {"model": body["model"]})
         file = self.folder / "names"
         names = json.loads(file.read_text()) if self.does.names and file.exists() else self.does.names or self.model
         names = names if isinstance(names, list) else [names]
@@ -212,10 +216,12 @@ class Engine:
             return web.Response(body=bytes.fromhex(raw[1]), content_type="application/json")
         if "text_1" in body or isinstance(body.get("input"), str):
             scored = {"label": prompt.split()[0], "probs": [words, 0.5], "score": words}
-            return self.named({"data": [scored], "usage": {"prompt_tokens": words}})
+            return self.named(body, {"data": [scored], "usage": {"prompt_tokens": words}})
         if "input" in body:
             texts = list(enumerate(body["input"]))
-            return self.named({"data": [{"index": n, "embedding": vector_of(text)} for n, text in texts[::-1]]})
+            data = [{"index": n, "embedding": vector_of(text)} for n, text in texts[::-1]]
+            tokens = self.does.embedding_tokens * len(texts)
+            return self.named(body, {"data": data} | ({"usage": {"prompt_tokens": tokens}} if tokens else {}))
         text = prompt.partition("SAY ")[2] or answer_to(prompt)
         text = [text, *re.findall(r"ECHO=({.*?})", prompt)][-1]
         if body.get("temperature"):
@@ -228,7 +234,7 @@ class Engine:
             choice["logprobs"] = {"tokens": prompt.split(), "token_logprobs": [-len(word) for word in prompt.split()]}
             if body["logprobs"]:  # A word of one character is as likely as any.
                 choice["logprobs"]["top_logprobs"] = [{word: -len(word), "best": -1} for word in prompt.split()]
-        return self.named({"choices": [choice], "usage": {"prompt_tokens": words, "completion_tokens": 2}})
+        return self.named(body, {"choices": [choice], "usage": {"prompt_tokens": words, "completion_tokens": 2}})
 
 
 def text_of(body):

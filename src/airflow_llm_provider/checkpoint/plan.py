@@ -23,6 +23,8 @@ RESULTS_VERSION = 3
 #: Raise this whenever a file that was read before would now give other rows, or a row another prompt.
 READING_VERSION = 2
 PART_NAME = re.compile(r"part-(\d{8})-\d{6}\.parquet")
+#: It stands for the stamp of the user's code where a part's rows were made under several.
+MIXED_CODE = "mixed"
 _MOST_READS = 100
 
 
@@ -202,6 +204,11 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
         # No stamp is kept of many files, nor of one that has changed meanwhile. A rerun then replays the rows.
         is_kept = both is not None and len(dict(both)) == len(both) <= _MOST_READS
         return msgspec.structs.replace(self, reads=both if is_kept else None)
+
+    def joined_with(self, earlier: Provenance) -> Provenance:
+        """Describe a part that keeps some results of an earlier try."""
+        both = self.having_read(earlier.reads)
+        return both if earlier.code == self.code else msgspec.structs.replace(both, code=MIXED_CODE)
 
     @property
     def evidence(self) -> str:

@@ -51,12 +51,15 @@ async def plan_jobs(
     """
     first = opened[0]
     inventories = [await off_loop(take_inventory, one) for one in opened]
-    earlier = await off_loop(lambda: [one.plan for one in inventories if one.plan and one.paid])
-    model = await off_loop(identify, Deployment(first.job.engine, first.logins), earlier, loaded)
+    earlier = await off_loop(lambda: [one.plan for one in inventories if one.plan and (one.paid or one.is_finished)])
+    model = await off_loop(
+        identify, Deployment(first.job.engine, first.logins), earlier, loaded, is_check=not first.writes
+    )
     if loaded:
         await off_loop(model.check_unchanged)
-    if (for_cache := any(one.job.answer_cache for one in opened)) or first.writes:
-        model.require_known(for_cache=for_cache, loaded_here=not workers)
+    for_cache = any(one.job.answer_cache for one in opened)
+    if first.writes or (for_cache and not model.unseen):  # A check may be made on a machine that lacks the model.
+        model.require_known(earlier, for_cache=for_cache, loaded_here=not workers)
     caches = Caches(model, writable=False)
     planned: list[PlannedJob | None] = []
     for one, inventory in zip(opened, inventories, strict=True):

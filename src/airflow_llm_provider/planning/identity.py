@@ -6,6 +6,7 @@ that is running already, counts by the user's ``revision``.
 """
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,8 @@ from airflow_llm_provider.models.hashing import is_needed
 from airflow_llm_provider.runtimes import RUNTIMES, Deployment
 from airflow_llm_provider.runtimes.base import Servable
 from airflow_llm_provider.storage import normalise
+
+log = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WORDS = re.compile(r"""[^\s=,"'{}\[\]]+""")
@@ -73,9 +76,10 @@ class ModelIdentity:
                 "so its answers might be another model's. Run the task again once nothing writes to them."
             )
 
-    def require_known(self, *, for_cache: bool, loaded_here: bool) -> None:
+    def require_known(self, earlier: Sequence[Plan], *, for_cache: bool, loaded_here: bool) -> None:
         """Refuse a model whose change couldn't be noticed.
 
+        :param earlier: The plans of results that were paid for, or are finished.
         :param loaded_here: Whether this very task starts the engine.
         """
         engine, model = self.deployment.engine, self.deployment.model
@@ -90,23 +94,31 @@ class ModelIdentity:
         if for_cache and (self.is_remote or self.unseen):
             what = "what a server that is running already serves" if self.is_remote else self.unseen[0]
             raise InvalidJob(f"answer_cache can't see {what}, so it couldn't notice a change. {_GIVE_REVISION}")
-        # An engine on this worker fails by itself on a model that isn't there, and in better words. To a program
-        # or a runtime of the user's own, the name may be no model's at all.
+        # To a program or a runtime of the user's own, the name may be no model's at all.
         program = engine.runtime.program()
-        is_users_own = "command" in program or engine.runtime.kind not in RUNTIMES
-        if is_users_own or (loaded_here and engine.runtime.shares_files and "image" not in program):
+        lost = next((name for name in self.unseen if name in (model, *engine.further_models())), None)
+        if not lost or "command" in program or engine.runtime.kind not in RUNTIMES:
             return
-        if lost := next((name for name in self.unseen if name in (model, *engine.further_models())), None):
-            raise InvalidJob(
-                f"{lost} can't be found from here, so a change of it couldn't be noticed. Check the name. If only the "
-                f"engine can see it: {_GIVE_REVISION[0].lower()}{_GIVE_REVISION[1:]}"
-            )
+        # An engine on this worker fails by itself on a path that isn't there, and in better words. But it may get a
+        # model from the Hub that we couldn't. Results that were begun without knowing their model go on like that.
+        may_start = all(plan.weights is None for plan in earlier) if earlier else not weights.is_hub_name(lost)
+        if may_start and loaded_here and engine.runtime.shares_files and "image" not in program:
+            return
+        error = InvalidJob(
+            f"{lost} can't be found from here, so a change of it couldn't be noticed. Check the name. If only the "
+            f"engine can see it: {_GIVE_REVISION[0].lower()}{_GIVE_REVISION[1:]}"
+        )
+        error.retryable = weights.is_hub_name(lost)  # The Hub may be back for the next try.
+        raise error
 
 
-def identify(deployment: Deployment, earlier: Iterable[Plan] = (), loaded: LoadedModel | None = None) -> ModelIdentity:
+def identify(
+    deployment: Deployment, earlier: Iterable[Plan] = (), loaded: LoadedModel | None = None, *, is_check: bool = False
+) -> ModelIdentity:
     """Identify the model. This blocks, and takes a while the first time that a machine sees a large one.
 
-    :param earlier: The plans of results that were paid for. A model on the Hub stays at the commit that they used.
+    :param earlier: The plans of results that were paid for, or are finished. A Hub model stays at their commit.
+    :param is_check: Whether nothing will be written, so that a model which isn't here may be taken for theirs.
     """
     engine, model = deployment.engine, deployment.model
     same = (
@@ -133,6 +145,10 @@ def identify(deployment: Deployment, earlier: Iterable[Plan] = (), loaded: Loade
     else:
         found[model] = engine.runtime.identify(deployment) or found.get(model)
     unseen = [name for name in (model, *sorted(names)) if not found.get(name)]
+    if is_check and model in unseen:
+        log.info("%s can't be found from here. It is taken to be unchanged, which a run will check.", model)
+        found = {model: before.get("revision"), **before.get("files", {})}
+        names |= found.keys() - {model}
     # An outage of the Hub must not make an adapter or a tokenizer look changed.
     files = {name: found.get(name) or before.get("files", {}).get(name) or engine.revision for name in sorted(names)}
     deployment = dataclasses.replace(deployment, weights=found[model] or engine.revision)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from airflow_llm_provider.checkpoint.inventory import Inventory
+from airflow_llm_provider.checkpoint.plan import MIXED_CODE
 from airflow_llm_provider.errors import PlanReplaced
 from airflow_llm_provider.planning.changes import Comparison
 from airflow_llm_provider.planning.fingerprint import differences, fingerprint, templates
@@ -46,16 +47,19 @@ def identify_as_planned(opened: OpenJob, planned: Sequence[PlannedJob]) -> Model
 def check_same_code(planned: PlannedJob) -> None:
     """Refuse results of workers that ran different versions of the user's function, as when the Dag was edited.
 
-    A prompt function's parts are rendered again. A steps function's are replayed if the workers' stamps differ.
+    Earlier runs' parts count too. A prompt function's are rendered again, and others are replayed if stamps differ.
     """
     inventory, plan = Inventory(planned.destination), planned.plan
-    made = [saved for saved in inventory if saved.provenance.plan == plan.id and not saved.entry]
-    if callable(planned.job.prompt):
+    made = [saved for saved in inventory if not saved.entry and plan.accepts(saved.name, saved.provenance)]
+    if not any(saved.provenance.plan == plan.id for saved in made):
+        return
+    stamps = {saved.provenance.code for saved in made}
+    if len(stamps) < 2 and MIXED_CODE not in stamps:
+        if not callable(planned.job.prompt):
+            return
         stored = {saved.name: saved.provenance.digest.split("-")[1] for saved in made}
         parts = planned.render(plan.parts[name] for name in stored)
         made = [saved for saved, now in zip(made, parts, strict=True) if stored[saved.name] != now.of_requests]
-    elif len({saved.provenance.code for saved in made} - {None}) < 2:
-        return
     comparison = Comparison(planned, inventory, plan, None)
     comparison.compare(made)
     if changes := [*comparison.of_job, *comparison.of_inputs.values()]:

@@ -63,16 +63,16 @@ class Client(ABC):
 
         Every engine's answers and errors pass through here, and so this is where they are checked and redacted.
         """
-        mode = requests[0].mode
+        mode, adapter = requests[0].mode, requests[0].sampling.get("adapter")
         try:
             if mode == "embedding":
-                return [self._checked(answer) for answer in await self.embedding(requests)]
+                return [self._checked(answer, adapter) for answer in await self.embedding(requests)]
             ask = self.send if mode in ("chat", "completion") else getattr(self, mode)
-            return [self._checked(await ask(requests[0]))]
+            return [self._checked(await ask(requests[0]), adapter)]
         except Exception as error:
             self.redact(error)
             if isinstance(error, RowFailed) and error.answer:
-                error.answer = self._checked(error.answer)
+                error.answer = self._checked(error.answer, adapter)
             raise
 
     def hide(self, secret: str) -> None:
@@ -174,12 +174,14 @@ class Client(ABC):
             return None
         return (self._redactor.answer(said) or "")[:_LONGEST_NAME] or None
 
-    def _checked(self, answer: Answer) -> Answer:
+    def _checked(self, answer: Answer, adapter: str | None = None) -> Answer:
         # Where no count is negative or too large, neither is their bitwise union.
         counts = (answer.prompt_tokens or 0) | (answer.completion_tokens or 0) | (answer.cached_tokens or 0)
         if not 0 <= counts | (answer.call_tokens or 0) <= _MAX_TOKENS:
             answer = _without_impossible_counts(answer)
-        if answer.model is not None and answer.model != self._last_name:
+        if adapter and answer.model == adapter:  # A server that repeats the adapter's name doesn't name its model.
+            answer = replace(answer, model=None)
+        elif answer.model is not None and answer.model != self._last_name:
             self._last_name = self._model_name(answer.model)
             answer = replace(answer, model=self._last_name)
         redact = self._redactor.answer

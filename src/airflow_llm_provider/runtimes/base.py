@@ -187,8 +187,9 @@ class Runtime(Component, ABC):
 
     def identify(self, deployment: Deployment) -> str | None:
         """Say which weights the model's name stands for today, or return None if they can't be seen from here."""
-        revision = deployment.engine.revision
-        return weights.identify(deployment.model, revision, deployment.hub_token, deployment.store_login)
+        revision, env = deployment.engine.revision, getattr(self, "env", {}) if self.shares_files else {}
+        cache = env.get("HF_HUB_CACHE") or (f"{env['HF_HOME']}/hub" if env.get("HF_HOME") else None)
+        return weights.identify(deployment.model, revision, deployment.hub_token, deployment.store_login, cache)
 
     def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
         """Hash each path's files where the engine will see them. None stands for what can't be seen. This blocks."""

@@ -74,7 +74,7 @@ class Intake:
             part, provenance = rendered.part, share.planned.provenance(rendered)
             earlier, start, count = self._classifier.earlier(part, rendered.digest), 0, len(rendered.rows)
             for made in earlier.provenances:
-                provenance = provenance.having_read(made.reads)
+                provenance = provenance.joined_with(made)
             opened = OpenPart(part, provenance, rendered.table, share.plan.samples, self._scratch)
             for rows, size in rendered.rows.slices():
                 arrival = self._take_in(opened, position, self._classifier.classify(part, rows, start, earlier))
