@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sqlite3
+from datetime import UTC, datetime, timedelta
 
 from tests.support.airflow import Airflow
 from tests.support.fake_engine import answer_to
@@ -48,3 +49,16 @@ def test_previews_then_ctrl_c_then_the_whole_job(bench):
     assert "Done: 25 rows (1 new)" in airflow.cli(*command).stdout
     bench.assert_answered(prompts)
     assert (bench.fake.prompts, asset_events()) == (["WAIT"], 1)
+
+
+def test_each_command_has_its_own_budget_and_pause_at_counts_from_its_start(bench):
+    airflow, asked = Airflow(bench.folder / "airflow"), 0
+    bench.write(100)
+    later = f"{datetime.now(UTC) + timedelta(hours=6):%H:%M}"
+    airflow.write_dag("night", DAG.format(job=bench.job(pause_at=later, token_budget=50, max_concurrency=1)))
+    # The first leaves a Dag run, which the second borrows.
+    for command in (("dags", "test", "night"), ("tasks", "test", "night", "answer")):
+        said = airflow.cli(*command, "2020-01-01").stdout
+        assert "has paused at its token_budget" in said
+        assert len(bench.fake.requests) >= asked + 10
+        asked = len(bench.fake.requests)

@@ -24,12 +24,13 @@ def run_of(context: Mapping[str, Any]) -> RunInfo:
     if not ((dag_run := context.get("dag_run")) and (ti := context.get("ti"))):
         return RunInfo.new()
     # Airflow raises clear_number whenever a task of the run is cleared, and a retry changes none of these.
-    started_at, clears = (dag_run.start_date or dag_run.run_after).astimezone(UTC), dag_run.clear_number or 0
+    clears = dag_run.clear_number or 0
+    started_at = _command_began() if _is_test() else (dag_run.start_date or dag_run.run_after).astimezone(UTC)
     digest = hashlib.sha256(f"{dag_run.dag_id} {dag_run.run_id} {clears}".encode()).hexdigest()
     index = ti.map_index if isinstance(ti.map_index, int) and ti.map_index >= 0 else None
     return RunInfo(
         id=f"{started_at:%Y%m%dT%H%M%SZ}-{digest[:8]}",
-        started_at=_command_began() if _is_test() else started_at,
+        started_at=started_at,
         zone=context["dag"].timezone,
         dag_id=dag_run.dag_id,
         dag_run_id=dag_run.run_id,
