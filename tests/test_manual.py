@@ -20,7 +20,7 @@ from airflow_llm_provider.publish import Publication
 from tests.support import fake_engine
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CHECKED = (
     operators.BatchInferenceOperator,
     operators.EvaluateOperator,
