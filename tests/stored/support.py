@@ -71,18 +71,29 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
+def _rows(table):
+    """An invalid answer is checked again, and today's message may have other words."""
+    rows = table.to_pylist()
+    for row in rows:
+        if (row.get("llm_error") or {}).get("kind") == "invalid_output":
+            del row["llm_error"]["message"]
+    return rows
+
+
 def assert_same_rows(folder, expected_folder):
     expected = pq.read_table(expected_folder)
     found = pq.read_table(folder).select(expected.column_names)
-    assert (found.schema, found.to_pylist()) == (expected.schema, expected.to_pylist())
+    assert (found.schema, _rows(found)) == (expected.schema, _rows(expected))
     assert Path(folder, "_SUCCESS").exists()
     assert not list(Path(folder).glob("_journal/*"))
 
 
-def assert_same_result(folder, expected_folder):
+def assert_same_result(folder, expected_folder, **differences):
     assert_same_rows(folder, expected_folder)
     found, expected = (read_json(Path(each, "_manifest.json")) for each in (folder, expected_folder))
-    assert_holds(found, {key: expected[key] for key in (*WHOLE_RESULT, "errors", "revision", "engine_version")})
+    assert_holds(
+        found, {key: expected[key] for key in (*WHOLE_RESULT, "errors", "revision", "engine_version")} | differences
+    )
 
 
 def write(url, content, **options):

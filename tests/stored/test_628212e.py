@@ -71,7 +71,9 @@ def test_an_unfinished_destination_asks_only_for_what_is_missing(name, stored, r
     copy(stored / "disk" / name)
     rerun(name)
     assert fake.prompts == list(CASES[name].missing)
-    assert_same_result("out", stored / "resumed" / name)
+    # That release counted a row's prompt once, though each of its choices is billed for it.
+    billed = {"prompt_tokens": 13} if name == "killed_loglikelihood" else {}
+    assert_same_result("out", stored / "resumed" / name, **billed)
 
 
 @pytest.mark.parametrize("name", ON_S3)
