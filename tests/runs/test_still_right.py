@@ -188,6 +188,10 @@ def test_a_check_takes_a_model_that_is_not_here_for_unchanged_and_a_run_says_tha
     weights.unlink()
     engine = {"kind": "vllm", "model": str(weights)}
     assert check_jobs(parse_jobs(bench.job(engine=engine, **arguments)), {})[0].pending == []
+    with pytest.raises(InvalidJob, match="answer_cache can't see"):  # An estimate adds its sample to the cache.
+        run_until_stopped(
+            plan_jobs(open_jobs(parse_jobs(bench.job(engine=engine, **arguments)), {}, writes=False)), Stop()
+        )
     with pytest.raises(InvalidJob, match=r"model\.gguf can't be found from here"):
         bench.run(engine=engine, overwrite=True)
     assert bench.succeeded

@@ -45,7 +45,7 @@ def run_jobs(arguments: Namespace, stop: Stop) -> None:
 def check_jobs(arguments: Namespace, stop: Stop) -> None:
     jobs = parse_jobs(_job_arguments(arguments))
     opened = open_jobs(jobs, _logins_of(jobs), writes=False)
-    model, plans = run_until_stopped(plan_jobs(opened), stop)
+    model, plans = run_until_stopped(plan_jobs(opened, is_check=True), stop)
     caches = Caches(model, writable=False)
     for one, planned in zip(opened, plans, strict=True):
         job = one.job

@@ -34,7 +34,7 @@ Meanwhile = Callable[[OpenJob, ModelIdentity, Inventory], Awaitable[NoReturn]]
 
 def check_jobs(jobs: Sequence[Job], logins: Logins) -> list[PlannedJob | None]:
     """Make every check that a run would, and write nothing."""
-    return run_until_stopped(plan_jobs(open_jobs(jobs, logins, writes=False)), Stop())[1]
+    return run_until_stopped(plan_jobs(open_jobs(jobs, logins, writes=False), is_check=True), Stop())[1]
 
 
 async def plan_jobs(
@@ -43,22 +43,22 @@ async def plan_jobs(
     *,
     workers: int = 0,
     meanwhile: Meanwhile | None = None,
+    is_check: bool = False,
 ) -> tuple[ModelIdentity, list[PlannedJob | None]]:
     """Identify the model, and plan a task's jobs. One gets None if it is skipped, or waits for another's results.
 
     :param workers: How many other tasks will do the work, if this one only plans it.
     :param meanwhile: Runs beside the planning of each job, until that has ended.
+    :param is_check: Whether nothing will be asked, so that this machine needn't have the model.
     """
     first = opened[0]
     inventories = [await off_loop(take_inventory, one) for one in opened]
     earlier = await off_loop(lambda: [one.plan for one in inventories if one.plan and (one.paid or one.is_finished)])
-    model = await off_loop(
-        identify, Deployment(first.job.engine, first.logins), earlier, loaded, is_check=not first.writes
-    )
+    model = await off_loop(identify, Deployment(first.job.engine, first.logins), earlier, loaded, is_check=is_check)
     if loaded:
         await off_loop(model.check_unchanged)
     for_cache = any(one.job.answer_cache for one in opened)
-    if first.writes or (for_cache and not model.unseen):  # A check may be made on a machine that lacks the model.
+    if first.writes or (for_cache and not (is_check and model.unseen)):
         model.require_known(earlier, for_cache=for_cache, loaded_here=not workers)
     caches = Caches(model, writable=False)
     planned: list[PlannedJob | None] = []

@@ -118,7 +118,7 @@ def identify(
     """Identify the model. This blocks, and takes a while the first time that a machine sees a large one.
 
     :param earlier: The plans of results that were paid for, or are finished. A Hub model stays at their commit.
-    :param is_check: Whether nothing will be written, so that a model which isn't here may be taken for theirs.
+    :param is_check: Whether nothing will be asked, so that a model which isn't here may be taken for theirs.
     """
     engine, model = deployment.engine, deployment.model
     same = (
@@ -145,10 +145,10 @@ def identify(
     else:
         found[model] = engine.runtime.identify(deployment) or found.get(model)
     unseen = [name for name in (model, *sorted(names)) if not found.get(name)]
-    if is_check and model in unseen:
+    if is_check and model in unseen and before.get("revision"):
         log.info("%s can't be found from here. It is taken to be unchanged, which a run will check.", model)
-        found = {model: before.get("revision"), **before.get("files", {})}
-        names |= found.keys() - {model}
+        found[model] = before["revision"]
+        names |= before.get("files", {}).keys()
     # An outage of the Hub must not make an adapter or a tokenizer look changed.
     files = {name: found.get(name) or before.get("files", {}).get(name) or engine.revision for name in sorted(names)}
     deployment = dataclasses.replace(deployment, weights=found[model] or engine.revision)
