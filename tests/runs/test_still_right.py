@@ -356,6 +356,19 @@ def test_a_group_adds_nothing_to_an_earlier_runs_parts_with_a_function_edited_af
     assert not bench.succeeded
 
 
+def test_workers_with_two_versions_of_a_function_that_has_no_stamp_finish_nothing(bench, fake_server, load):
+    def jobs(word):
+        text = f"import random\nasync def steps(row, llm): return random.choice([{word!r}])"
+        return parse_jobs(bench.job(engine=fake_server.as_engine, steps=load(text).steps))
+
+    for name in ("a.parquet", "b.parquet"):
+        bench.write(1, name)
+    plans, _ = run_until_stopped(plan_shares(jobs("Old"), {}, 2), Stop())
+    done = [run_until_stopped(work_share(jobs(word), {}, plans, n, 2), Stop()) for n, word in enumerate(["Old", "New"])]
+    with pytest.raises(PlanReplaced, match="had the result 'Old'"):
+        run_until_stopped(finish_shares(jobs("New"), {}, plans, done), Stop())
+
+
 def test_a_worker_that_is_retried_after_an_edit_mixes_no_two_functions_in_a_part(bench, job, fake_server, load):
     def jobs(word):
         text = f"async def steps(row, llm): return {word!r} + (await llm(row['prompt'])).text"

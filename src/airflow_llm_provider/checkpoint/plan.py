@@ -194,8 +194,8 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     #: The id of the plan under which they were made.
     plan: str = ""
     #: The stamp of the user's code that decided the results, and the files that it had opened, each with its hash.
-    #: None stands for what couldn't be seen.
-    code: str | None = ""
+    #: The files are None if it has touched what can't be seen.
+    code: str = ""
     reads: tuple[tuple[str, str], ...] | None = ()
 
     def having_read(self, reads: Iterable[tuple[str, str]] | None) -> Provenance:

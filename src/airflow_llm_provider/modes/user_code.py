@@ -23,7 +23,9 @@ from typing import Any
 from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.reads import is_installed, reads_unchanged
 
-__all__ = ["code_stamp", "reads_unchanged"]
+__all__ = ["UNPROVEN", "code_stamp", "reads_unchanged", "version_of"]
+
+UNPROVEN = "unproven-"
 
 _OPAQUE = {"ctypes", "dbm", "gc", "importlib", "inspect", "pkgutil", "random", "_random", "secrets", "shelve"}
 # These libraries open files and sockets only through Python, where that is seen. Any other may do so unseen.
@@ -68,6 +70,13 @@ def code_stamp(options: ModeOptions) -> str | None:
         return stamp.finish()
     except Exception:  # Looking into the user's objects runs their code, which may raise anything.
         return None
+
+
+def version_of(options: ModeOptions) -> str:
+    """Hash the files that define code which has no stamp. That proves no sameness, but it shows most edits."""
+    modules = (sys.modules.get(getattr(getattr(root, "func", root), "__module__", "")) for root in options.user_code)
+    files = filter(os.path.isfile, (getattr(module, "__file__", None) or "" for module in modules))
+    return UNPROVEN + hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()[:24]
 
 
 def _libraries() -> list[str]:

@@ -13,7 +13,7 @@ from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.checkpoint.plan import READING_VERSION, Part, Plan, Provenance
 from airflow_llm_provider.checkpoint.whole import require_whole
 from airflow_llm_provider.errors import InvalidJob, NoRows, WouldMixResults
-from airflow_llm_provider.modes.user_code import reads_unchanged
+from airflow_llm_provider.modes.user_code import UNPROVEN, reads_unchanged
 from airflow_llm_provider.planning import migration
 from airflow_llm_provider.planning.fingerprint import engine_stamp, fingerprint, templates
 from airflow_llm_provider.planning.identity import ModelIdentity
@@ -170,7 +170,7 @@ def _outdated(opened: OpenJob, inventory: Inventory) -> frozenset[str]:
     def holds(made: Provenance) -> bool:
         if not made.plan:  # Formats 1 and 2 gave some schemas' values other types, so those parts are written again.
             return opened.code == "" and not has_schema
-        is_same_code = made.code is not None and made.code == opened.code
+        is_same_code = made.code == opened.code and not made.code.startswith(UNPROVEN)
         return is_same_code and made.reads is not None and reads_unchanged(dict(made.reads))
 
     by_evidence = {saved.provenance.evidence: saved.provenance for saved in inventory}

@@ -54,7 +54,8 @@ def check_same_code(planned: PlannedJob) -> None:
     if not any(saved.provenance.plan == plan.id for saved in made):
         return
     stamps = {saved.provenance.code for saved in made}
-    if len(stamps) < 2 and MIXED_CODE not in stamps:
+    reads = {read for saved in made for read in saved.provenance.reads or ()}
+    if len(stamps) < 2 and MIXED_CODE not in stamps and len(dict(reads)) == len(reads):
         if not callable(planned.job.prompt):
             return
         stored = {saved.name: saved.provenance.digest.split("-")[1] for saved in made}
