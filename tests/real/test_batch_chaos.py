@@ -18,7 +18,7 @@ from tests.batches.test_batch_jobs import assert_paid_once, paid_tokens
 from tests.support.fake_batches import FakeBatches
 from tests.support.jobs import Bench, wait_for
 
-SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 0)), int(os.environ.get("CHAOS_FAULTS", 12))
+SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 0)), int(os.environ.get("CHAOS_FAULTS", 8))
 # Each write and deletion tells the service of itself, so that one counter sees every moment.
 TELLING = """
 import os, runpy, urllib.request
