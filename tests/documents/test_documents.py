@@ -70,6 +70,14 @@ def test_each_kind_of_file_gives_its_text(tmp_path):
     ]
 
 
+def test_markup_neither_hides_text_nor_changes_a_number(tmp_path):
+    files = {"a.html": "<ruby>K<rt>kan</ruby> after<p>more", "b.html": "10<sup>6</sup> m<sup>2</sup>, 5 <sup>1</sup>"}
+    assert [row["text"] for row in rows_of(Documents(write_files(tmp_path, files)))] == [
+        "K after\n\nmore",
+        "10^6 m2, 5 1",
+    ]
+
+
 def test_lines_keep_their_order_however_a_page_is_turned(tmp_path):
     turns = ["1 0 0 1", "0 1 -1 0", "-1 0 0 -1", "0 -1 1 0"]
     pages = [f"{turn} 300 400 cm " + lines_at(0, 0, ["one line", "another", "the last"]) for turn in turns]

@@ -92,12 +92,14 @@ class _Visible(HTMLParser):
                 self._write("|")
             self._in_cell = self._has_cell = True
             self._space = " "
+        elif tag == "sup" and self._follows_a_digit():
+            self._write("^")  # Otherwise a power or a note's number would become more digits of the number before it.
         else:
             self._part(tag, opens=True)
 
     def handle_endtag(self, tag: str) -> None:
-        if tag in self._unseen:
-            del self._unseen[self._unseen.index(tag) :]
+        if (ended := "rt" if tag == "ruby" else tag) in self._unseen:  # An rt needs no end tag of its own.
+            del self._unseen[self._unseen.index(ended) :]
         self._part(tag, opens=False)
 
     def handle_data(self, data: str) -> None:
@@ -109,6 +111,9 @@ class _Visible(HTMLParser):
         if text:
             self._write(text)
             self._space = " " if data[-1].isspace() and not self._in_pre else ""
+
+    def _follows_a_digit(self) -> bool:
+        return not (self._unseen or self._breaks or self._space) and "".join(self._texts[-1:])[-1:].isdigit()
 
     def _part(self, tag: str, *, opens: bool) -> None:
         if tag in ("tr", "table"):
