@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from airflow_llm_provider.errors import InvalidInput, InvalidJob
+from airflow_llm_provider.errors import InvalidInput, InvalidJob, ProviderError
 from airflow_llm_provider.hooks import StorageHook
 from airflow_llm_provider.hooks.connections import logins
 from airflow_llm_provider.sources import SQL
@@ -88,6 +88,12 @@ def test_types_widen_over_the_rows_but_text_and_numbers_do_not_mix(database):
     for place in (2, 9, 99):
         with pytest.raises(InvalidInput, match="'value' holds values of different types"):
             read(query=query.format(f"case when i >= {place} then 'x' else i end"))
+
+
+def test_text_that_is_not_utf8_is_not_quoted(database):
+    with pytest.raises(ProviderError, match="UTF-8 column 'body'") as caught:
+        read(query="select cast(x'736563726574e9' as text) as body")
+    assert "secret" not in str(caught.value)
 
 
 def test_duckdbs_values_arrive_as_what_they_are(tmp_path, monkeypatch):

@@ -86,6 +86,8 @@ def cause_of(error: Exception) -> str:
     diagnosis, classes = getattr(error, "diag", None), {each.__name__ for each in type(error).__mro__}
     said = getattr(diagnosis, "message_primary", None) or " ".join(str(error).split())
     state = getattr(diagnosis, "sqlstate", None) or ""
+    if said.startswith("Could not decode to UTF-8 column"):  # Python's sqlite3 goes on to quote the value.
+        return said.partition(" with text ")[0]
     # PostgreSQL keeps the row of a broken constraint out of the message itself, and SQLite never quotes one.
     if state.startswith("23") or hasattr(error, "sqlite_errorname"):
         return said
