@@ -47,6 +47,11 @@ class TestEveryTable:
         assert night(1, [1, 4], "ad") == {"inserted": 1, "unchanged": 1}
         assert target.values() == {1: "A", 3: "C", 4: "d"}
 
+    def test_a_version_that_is_a_number_is_not_compared_as_text(self, target):
+        target.make(labels([1], "a", night=["10"]))
+        with pytest.raises(InvalidJob, match="where 9 is later than 10"):
+            target.publish(labels([1], "b", night=[9]), version_column="night")
+
     def test_rows_are_deleted_only_where_the_results_have_the_value(self, target):
         options = {"key": ["path", "id"], "delete_missing": "path", "version_column": "day"}
         target.publish(labels(range(8), "abcdefgh", path=list("ppqqrrss"), day=[1, 1, 1, 1, 1, 1, 3, 3]), **options)

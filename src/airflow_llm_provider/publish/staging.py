@@ -31,6 +31,8 @@ class Staging:
         key = list(dict.fromkeys(self._position(name, "key") for name in publication.key))
         version = self._position(name, "version_column") if (name := publication.version_column or "") else None
         scope = self._position(name, "delete_missing") if (name := publication.scope or "") else None
+        if version is not None:
+            self._refuse_numbers_as_text(self._columns[version], self.paths[version])
         #: These say which row is meant, so even a failed row has them staged.
         self._roles = {index for index in (*key, version, scope) if index is not None}
         self.merge = Merge(
@@ -43,6 +45,15 @@ class Staging:
             # A row's id is its place in tonight's source, which moves whenever a row before it does.
             uncompared={at for at, path in enumerate(self.paths) if path == (f"{results.prefix}row_id",)} - self._roles,
         )
+
+    def _refuse_numbers_as_text(self, version: Column, path: Path) -> None:
+        kind = self._results.find(".".join(path), "version_column")[1]
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        if is_number and version.type.strip('"').lower().startswith(("text", "char", "varchar")):
+            raise InvalidJob(
+                f"version_column is a number, which {self._table.name} would hold as text, where 9 is later than 10. "
+                f"Give {version.name!r} a numeric type in the table, or cast it to an integer in the job's source."
+            )
 
     def _position(self, name: str, argument: str) -> int:
         names = [column.name for column in self._columns]

@@ -89,13 +89,7 @@ def storable(kind: pa.DataType) -> pa.DataType:
     if types.is_timestamp(kind):
         return pa.timestamp("us", kind.tz and "UTC")
     if types.is_integer(kind):
-        return (
-            pa.decimal128(20)
-            if kind == pa.uint64()
-            else pa.int64()
-            if kind.bit_width > 16 and kind != pa.int32()
-            else pa.int32()
-        )
+        return {pa.uint64(): pa.decimal128(20), pa.uint32(): pa.int64(), pa.int64(): kind}.get(kind, pa.int32())
     if types.is_floating(kind):
         return kind if kind == pa.float64() else pa.float32()
     if types.is_date(kind):
