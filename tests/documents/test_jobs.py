@@ -18,6 +18,7 @@ from tests.support import stores
 from tests.support.fake_engine import answer_to, vector_of
 from tests.support.jobs import MODEL, Bench, Fake
 from tests.support.media import SCAN, bursts, lines_at, paragraphs, pdf, word_tokenizer, write_files, write_sound
+from tests.support.tables import Sqlite, connected, run_publish
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +137,31 @@ def test_pictures_are_sent_and_not_carried(bench):
     bench.run(**job, prompt="Read this page.", overwrite=True)
     assert "the prompt doesn't use ${text}" in bench.rows[2]["llm_error"]["message"]
     assert len(asked(bench)) == 2
+
+
+def test_a_page_that_fails_only_in_rendering_costs_only_its_file_in_a_retry(bench):
+    unseen = pdf("word " * 40).replace(b"/Rotate 0", b"/CropBox[900 900 999 999]")
+    write_files(bench.source, {"a.pdf": unseen, "b.pdf": pdf("typed")})
+    job = {"source": Chunks(Documents(bench.source, images=True), 16), "prompt": "${text}", "max_error_rate": 1}
+    assert bench.run(**job)["failed"] > 1
+    before = columns(bench.destination, "path", "chunk", "llm_error", "llm_response")
+    next(bench.destination.glob("part-*")).unlink()
+    (bench.destination / "_SUCCESS").unlink()
+    bench.run(**job)
+    assert columns(bench.destination, "path", "chunk", "llm_error", "llm_response") == before
+    assert before[-1][:3] == ("b.pdf", 0, None)
+
+
+def test_old_chunks_leave_the_index_though_a_page_is_scanned(bench, monkeypatch):
+    index = connected(Sqlite(bench.folder), monkeypatch)
+    job = {"source": Chunks(Documents(bench.source), 16), "prompt": "${text}", "max_error_rate": 1}
+    publish = {"results": bench.destination, "to": index.to, "key": ["path", "chunk"], "delete_missing": "path"}
+    for pages in (["one", "two", SCAN, "three"], ["one", SCAN, "three"]):
+        write_files(bench.source, {"a.pdf": pdf(*pages)})
+        bench.run(**job, overwrite="inputs")
+        run_publish(publish)
+    assert [row["chunk"] for row in bench.rows] == [0, -2, 1]
+    assert sorted((row["chunk"], row["text"]) for row in index.rows()) == [(0, "one"), (1, "three")]
 
 
 def is_list(value):

@@ -85,8 +85,7 @@ class ChunkedSource(DerivedSource):
         inner = dataclasses.replace(_inner_shard(shard), contents=layout.contents)
         known, rows, chunks, whole, cut = [], 0, 0, 0, 0
         for batch in self._inner.read(inner, self._needed(pa.schema([], layout.schema.metadata), contents)):
-            texts = batch[column].to_pylist()
-            found = list(map(self._borders, texts, problems_with_errors(batch, contents.errors)))
+            found = self._borders_in(batch, contents)
             for of_row, goes_on in zip(found, self._goes_on(batch), strict=True):
                 if not goes_on and rows - contents.landmarks[-1][0] > layout.rows // _LANDMARKS:
                     contents.landmarks.append((rows, chunks))
@@ -107,8 +106,7 @@ class ChunkedSource(DerivedSource):
             return
         first, position = max(mark for mark in contents.landmarks if mark[1] <= start)
         last, expected = min(mark for mark in contents.landmarks if mark[1] >= stop)
-        kept = (msgspec.msgpack.decode(each.read(), type=list[Borders]) for each in self._known.get(shard.url, ()))
-        known, latest = itertools.islice(itertools.chain.from_iterable(kept), first, None), None
+        known, latest = self._as_counted(shard, schema, contents, first, last), None
         batches = self._inner.read(_inner_shard(shard), self._needed(schema, contents), start=first, stop=last)
         for batch, rows in self._cut(batches, contents, known):
             if wanted := rows[max(0, start - position) : max(0, stop - position)]:
@@ -119,6 +117,18 @@ class ChunkedSource(DerivedSource):
         if position != expected:
             raise StorageError(f"{shard.url} gives other chunks than when they were counted. Run the job again.")
         yield latest
+
+    def _as_counted(
+        self, shard: Shard, schema: pa.Schema, contents: _Contents, first: int, last: int
+    ) -> Iterator[Borders]:
+        """Yield the borders of these inner rows, unless the rows that are about to be read will give them."""
+        if shard.url in self._known:
+            kept = (msgspec.msgpack.decode(each.read(), type=list[Borders]) for each in self._known[shard.url])
+            yield from itertools.islice(itertools.chain.from_iterable(kept), first, None)
+        elif brings(schema, IMAGE):  # A page whose picture fails comes without the text whose chunks were counted.
+            texts = self._needed(pa.schema([], schema.metadata), contents)
+            for batch in self._inner.read(_inner_shard(shard), texts, start=first, stop=last):
+                yield from self._borders_in(batch, contents)
 
     def _cut(
         self, batches: Iterator[pa.RecordBatch], contents: _Contents, known: Iterator[Borders]
@@ -133,11 +143,16 @@ class ChunkedSource(DerivedSource):
                 if not (found := next(known, None) or self._borders(text, problem)) or problem is not None:
                     if problem is None and not (brings(batch.schema, IMAGE) and batch[IMAGE.name][row].is_valid):
                         problem = f"{contents.column} is null." if text is None else ""
+                    number = self._number_of_failed(batch, row) if problem else next(numbers)
                     # A page whose picture fails only now has been counted with all its chunks.
-                    rows += [(row, text, None if problem else next(numbers), problem)] * (len(found) or 1)
+                    rows += [(row, text, number, problem)] * (len(found) or 1)
                 else:
                     rows += [(row, text[start:end], next(numbers), None) for start, end in found]
             yield from ((batch, rows[at : at + _BATCH_ROWS]) for at in range(0, len(rows), _BATCH_ROWS))
+
+    def _borders_in(self, batch: pa.RecordBatch, contents: _Contents) -> list[Borders]:
+        texts = batch[contents.column].to_pylist()
+        return list(map(self._borders, texts, problems_with_errors(batch, contents.errors)))
 
     def _borders(self, text: str | None, problem: str | None) -> Borders:
         return borders(text, self._count, *self._sizes) if problem is None and text and not text.isspace() else []
@@ -150,6 +165,10 @@ class ChunkedSource(DerivedSource):
     def _goes_on(self, batch: pa.RecordBatch) -> list[bool]:
         """Say for each row whether it is a later page of the file before it."""
         return [(page or 0) > 1 for page in batch["page"].to_pylist()] if self._has_pages else [False] * len(batch)
+
+    def _number_of_failed(self, batch: pa.RecordBatch, row: int) -> int | None:
+        """A null could stand for any chunk, so a publish would keep all the file's old ones. A scan stands for none."""
+        return -page if self._has_pages and (page := batch["page"][row].as_py()) else None
 
     def _schema_for(self, inner: pa.Schema) -> pa.Schema:
         if find_column(_CHUNK.name, inner):
