@@ -198,6 +198,12 @@ def test_a_model_that_refuses_max_tokens_is_asked_under_the_other_name(bench, se
     assert_paid_once(bench, service, prompts)
 
 
+def test_long_answers_stay_beside_their_rows(bench, service):
+    prompts, service.answer = bench.write(40), lambda prompt, _: prompt * 500
+    bench.run(engine=service.engine())
+    assert [row["llm_response"] for row in bench.rows] == [prompt * 500 for prompt in prompts]
+
+
 def test_the_text_is_cut_at_more_stop_strings_than_the_service_takes(bench, service):
     bench.write(1)
     service.answer = lambda _, body: "one 5 two" if len(body["stop"]) <= 4 else (400, {"message": "array too long"})

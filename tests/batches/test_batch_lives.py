@@ -1,6 +1,7 @@
 """A batch outlives its try. It is found again, or cancelled, and never paid for twice."""
 
 import json
+from argparse import Namespace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -9,10 +10,13 @@ import pytest
 from aiohttp import web
 from airflow.sdk import DAG
 
+from airflow_llm_provider.cli.cancel import cancel_batches
+from airflow_llm_provider.erasure import Where, forget
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, Paused
 from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.operators import BatchInferenceGroup
 from airflow_llm_provider.run import finish_shares, plan_shares, run
+from airflow_llm_provider.storage import Storage
 from airflow_llm_provider.threads import Stop, run_until_stopped
 from airflow_llm_provider.types import Login
 from tests.batches.test_batch_jobs import assert_paid_once, both, paid_tokens
@@ -25,15 +29,23 @@ class Left(Exception):
     pass
 
 
-def leave_running(bench, service, logins=(), **job):
-    """Send a job's batches, and end the try while they run."""
+def leave_running(bench, service, logins=(), rounds=1, **job):
+    """Send a job's batches, and end the try while those of the last round run."""
+    waits = []
 
-    async def leave(*_):
-        raise Left
+    async def leave(watch, logins):
+        waits.append(watch)
+        if len(waits) == rounds:
+            raise Left
+        await watch.wait(logins)
 
-    service.held = True
+    service.held = rounds == 1
     with pytest.raises(Left):
         run_until_stopped(run(parse_jobs(bench.job(**job)), dict(logins), wait=leave), Stop())
+
+
+def cancel(bench):
+    cancel_batches(Namespace(destination=str(bench.destination), conn_id=None), Stop())
 
 
 def once(service, when, method, ending, act):
@@ -142,6 +154,8 @@ def test_a_batch_that_another_key_cannot_see_is_not_sent_again(bench, service):
     service.batches.clear()
     with pytest.raises(EngineRefused, match=r"another API key.*delete .*_batches/\w+\.json"):
         bench.run({"api": login(password="second-secret")}, **job)
+    with pytest.raises(EngineRefused, match="another API key or headers"):
+        bench.run({"api": login(password="first-secret", extra={"headers": {"OpenAI-Project": "other"}})}, **job)
     with pytest.raises(InvalidJob, match="airflow-llm cancel"):
         bench.run(engine=bench.fake.engine())
     assert len(service.made) == 1
@@ -206,6 +220,36 @@ def test_a_move_to_remote_asks_only_for_what_the_batches_had_not_done(bench, ser
     bench.assert_answered(prompts)
     assert sorted([*service.billed.elements(), *(set(service.prompts) - {"Hello"})]) == prompts
     assert (service.billed.total(), service.files) == (3, {})
+
+
+@pytest.mark.parametrize("then", ["live", "engine"])
+def test_a_cancelled_batchs_answers_are_cut_at_every_stop_string_and_reach_the_cache(bench, service, then):
+    bench.write(2)
+    service.answer, service.gets_to = lambda *_: "one 5 two", lambda batch: batch.size
+    job = {"sampling": {"stop": list("12345")}, "answer_cache": str(bench.folder / "cache")}
+    leave_running(bench, service, engine=service.engine() | {"revision": "1"}, **job)
+    if then == "engine":
+        cancel(bench)
+    service.held = then == "live"
+    for name in ("out", "next"):
+        bench.destination = bench.folder / name
+        bench.run(engine=getattr(service, then)() | {"revision": "1"}, **job)
+        assert [row["llm_response"] for row in bench.rows] == ["one "] * 2
+    assert (service.billed.total(), set(service.prompts) - {"Hello"}) == (2, set())
+
+
+def test_a_cancelled_batchs_sampled_answers_are_found_after_an_erased_row_has_left(bench, service):
+    old, job = bench.write(3), {"engine": service.engine(), "sampling": {"temperature": 1}}
+    bench.run(**job)
+    forget(Storage(), str(bench.destination), Where.parse({"prompt": old[0]}), dry_run=False)
+    bench.write(old[1:])
+    bench.run(**job)
+    job, service.gets_to = job | {"prompt": "Again: ${prompt}", "overwrite": True}, lambda batch: batch.size
+    leave_running(bench, service, **job)
+    cancel(bench)
+    service.held = False
+    bench.run(**job)
+    assert service.billed == dict.fromkeys([*old, *(f"Again: {one}" for one in old[1:])], 1)
 
 
 def test_the_command_cancel_stops_a_running_job_and_keeps_its_rows(bench, service):

@@ -16,12 +16,16 @@ from airflow_llm_provider.erasure import Where, forget
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, Paused, ProviderError
 from airflow_llm_provider.evals import Eval, evaluate
 from airflow_llm_provider.hooks.connections import logins
+from airflow_llm_provider.job import parse_jobs
 from airflow_llm_provider.operators import ForgetOperator
+from airflow_llm_provider.run import finish_shares, plan_shares, work_share
 from airflow_llm_provider.sources import SQL, Delta, Documents
 from airflow_llm_provider.storage import Storage
+from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.stored.support import unpack
 from tests.support.fake_engine import answer_to
 from tests.support.jobs import wait_for
+from tests.support.stores import moto_s3
 from tests.support.tables import Sqlite, connected
 
 ROWS = {
@@ -296,6 +300,32 @@ def test_it_can_be_killed_after_any_change_and_run_again(bench, lake, job):
         assert (holding(lake), bench.rows, bench.manifest["rows"]) == ([], others, 3)
         assert {name.split("/")[0] for name in holding(lake, ["about third"]) if ".answers" in name} == {"cache", "out"}
     assert changes > 8
+
+
+def test_rows_go_from_what_a_group_has_written_to_an_object_store(bench, remote_job, fake_server):
+    bench.write(ROWS)
+    bench.write({name: values[::-1] for name, values in ROWS.items()}, "b.parquet")
+    with moto_s3() as store:
+        known, storage, lake = {"s3": store.login}, Storage(store.login), f"{store.url}/lake"
+        given = remote_job(destination=f"{lake}/out", answer_cache=f"{lake}/cache", destination_conn_id="s3")
+
+        async def group(jobs):
+            plan_ids, busy = await plan_shares(jobs, known, 2)
+            done = [await work_share(jobs, known, plan_ids, index, 2) for index in busy]
+            return len(busy), (await finish_shares(jobs, known, plan_ids, done))[0]["rows"]
+
+        def downloaded(name):
+            for entry in storage.scan(lake):
+                Storage().write(f"{bench.folder}/{name}{entry.url.removeprefix(lake)}", storage.read(entry.url))
+            return bench.folder / name
+
+        assert run_until_stopped(group(parse_jobs(given)), Stop()) == (2, 10)
+        assert holding(downloaded("before"))
+        outcome = erase(lake, storage=storage)
+        assert (outcome.rows, outcome.not_erased, holding(downloaded("after"))) == ({f"{lake}/out": 4}, [], [])
+        fake_server.forget()
+        assert run_until_stopped(group(parse_jobs(given)), Stop()) == (0, 6)
+        assert (fake_server.prompts, holding(downloaded("again"))) == ([], [])
 
 
 def test_rows_go_from_what_earlier_releases_stored(tmp_path):

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from airflow_llm_provider.checkpoint.destination import Destination
-from airflow_llm_provider.checkpoint.tries import RunStats, Try
+from airflow_llm_provider.checkpoint.tries import RUNS, RunStats, Try
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import KEY_BYTES, Bill
 
 FORMAT_VERSION = 1
 BATCHES = "_batches"
-#: This stands for the key in ``_calls/`` of a request whose reply is of no use without its row.
-NO_CALL = bytes(KEY_BYTES)
+#: This note is there from when ``_calls/`` gains answers that no row has taken, until the job has finished.
+STRAYS = f"{RUNS}/replaced-strays.json"
 
 _NAME = re.compile(rf"{BATCHES}/[0-9a-f]{{32}}\.json")
 

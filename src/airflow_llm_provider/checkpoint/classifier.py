@@ -67,6 +67,7 @@ class Classifier:
         unanswered, found.unanswered = found.unanswered, []
         for number, row, key in unanswered:
             if (reply := replies.get(number)) and (result := self.mode.result_of(reply)):
+                self.reuse.adopt(row.requests[0], key, result)
                 found.results[number] = replace(result, key=stored_key(key), used=other_key(key), origin=None)
                 found.reused += 1
             else:

@@ -10,10 +10,13 @@ from airflow_llm_provider.checkpoint.cache import AnswerCache
 from airflow_llm_provider.checkpoint.counts import is_empty
 from airflow_llm_provider.checkpoint.packs import Packs
 from airflow_llm_provider.checkpoint.plan import Plan, short_hash
+from airflow_llm_provider.protocols.client import cut_at_stop
 from airflow_llm_provider.types import KEY_BYTES, Answer, Bill, Endpoint, Request
 
 #: A request that is looked up, with its key and its row's id.
 Wanted = tuple[Request, bytes, str]
+#: The origin of a call that was collected from a batch without its row, and so is just as the service gave it.
+STRAY = "batch"
 
 _CUT_SHORT = ("content_filter", "abort", "error")
 
@@ -102,6 +105,11 @@ class Reuse:
         if self.cache and is_cacheable(request, answer):
             self.cache.add(key[-KEY_BYTES:], replace(answer, call_tokens=None, origin=self.origin))
 
+    def adopt(self, request: Request, key: bytes, checked: Answer) -> None:
+        """Cache a stored answer that a row has taken, if it is a stray one, which no row had checked before."""
+        if checked.origin == STRAY and self.cache and not self.cache.may_hold(key[-KEY_BYTES:]):
+            self.add_to_cache(request, key, checked)
+
     def _find(self, wanted: Sequence[Wanted]) -> list[tuple[Answer | None, Answer | None]]:
         keys = [_call_key(request, key, self.lasting_id(row_id)) for request, key, row_id in wanted]
         own = self.calls.find(keys) if self.calls else {}
@@ -114,7 +122,7 @@ class Reuse:
         cached = self.cache.find(missing, suits) if self.cache else {}
         self.from_cache.add(Bill.stated(cached.values()))
         return [
-            (own[key], None) if key in own else (None, cached.get(one[1][-KEY_BYTES:]))
+            (_as_asked(own[key], one[0]), None) if key in own else (None, cached.get(one[1][-KEY_BYTES:]))
             for one, key in zip(wanted, keys, strict=True)
         ]
 
@@ -123,6 +131,11 @@ def follow_up_key(key: bytes, fingerprint: Mapping[str, Any]) -> bytes:
     """Return the key of a result that took further requests, which follow from the first and from these arguments."""
     arguments = short_hash([fingerprint.get("ask_again"), fingerprint.get("truncate_column")])
     return _hash(stored_key(key) + arguments.encode())
+
+
+def _as_asked(call: Answer, request: Request) -> Answer:
+    """A service may have taken only some of a request's stop strings."""
+    return cut_at_stop(call, request) if call.origin == STRAY else call
 
 
 def _key(model: bytes, requests: Sequence[Request], sample: int) -> bytes:

@@ -56,7 +56,9 @@ class RowAsker(Asker):
         request, key = self._numbered(request)
         if reply := await self._recall(request, key):
             self._count(request, reply, paid=False)
-            return await check(reply) if check and not reply.error else reply
+            checked = await check(reply) if check and not reply.error else reply
+            self._reuse.adopt(request, key, checked)
+            return checked
         if self._room:
             await self._room()
         self._save(request, key, reply := await self._send(request))
@@ -89,6 +91,7 @@ class RowAsker(Asker):
         request, key = self._numbered(request)
         if not (paid and self._group):
             self._use(request, key)
+            self._reuse.adopt(request, key, reply)
             self._count(request, as_replied(reply), paid=False)
             return
         self._save(request, key, as_replied(reply))

@@ -75,7 +75,7 @@ def forget(storage: Storage, folder: str, where: Where, caches: Iterable[str] = 
     running = {url for url, is_at_work in checks if is_at_work}
     all_found = [search(storage, one, where, in_use) for url, one in destinations.items() if url not in running]
     scored = list(filter(None, in_parallel(lambda url: search_scores(storage, url, where), below.scores, 4)))
-    lacking = [one.url for one in all_found if not (one.has_columns or one.unsearched) and one.plan and one.plan.parts]
+    lacking = [one.url for one in all_found if one.lacks_columns]
     lacking += [one.url for one in scored if one.rows is None]
     if not running and len(lacking) == len(all_found) + len(scored):
         raise InvalidInput(
@@ -172,9 +172,12 @@ def _not_erased(storage: Storage, all_found: Sequence[Found], running: set[str])
                 "damaged, or don't hold the columns while the source is no longer as it was. Run the job to its end, "
                 "and then this again. If the source is gone, name a column that the results have, or delete them."
             )
-        if found.has_strays and found.has_unknown_keys:
-            yield f"{found.url} has answers of a batch that no row has taken yet. Run the job to its end."
-        may_hold_rows = not found.is_finished and (found.rows or found.unsearched)
+        if found.has_strays:
+            yield (
+                f"{found.url} has answers of a cancelled batch, and nothing says yet whose they are. Run the job to "
+                "its end, and then this again. If the job is no longer wanted, delete its _calls folder."
+            )
+        may_hold_rows = not found.is_finished and any((found.rows, found.in_shards, found.unsearched, found.has_unread))
         if may_hold_rows and any(batch.state != "deleted" for batch in Batches(Destination(storage, found.url)).all):
             yield f"A service still holds batches of {found.url}. Run `airflow-llm cancel` there, and then this again."
 

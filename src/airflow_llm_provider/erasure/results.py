@@ -42,7 +42,7 @@ def unwanted_calls(found: Found, in_use: KeysInUse) -> Unwanted:
     """Say which calls go. In an unfinished destination, one that no result uses may be of a row that is under way."""
 
     def unwanted(key: bytes, row_id: str | None) -> bool:
-        may_be_theirs = found.has_unknown_keys and not found.has_strays if row_id is None else row_id in found.ids
+        may_be_theirs = found.has_unknown_keys if row_id is None else row_id in found.ids
         return (found.is_finished or may_be_theirs or key in found.keys) and key not in in_use
 
     return unwanted

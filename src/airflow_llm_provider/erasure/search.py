@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pyarrow.parquet as pq
 
-from airflow_llm_provider.checkpoint.batches import Batches
+from airflow_llm_provider.checkpoint.batches import STRAYS
 from airflow_llm_provider.checkpoint.destination import COPIES, Destination
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
 from airflow_llm_provider.checkpoint.inventory import Inventory, Saved
@@ -46,29 +46,41 @@ class Found:
     #: The files in the copy of a query that hold such rows, each with how many.
     copies: dict[str, int] = field(default_factory=dict)
     has_columns: bool = False
+    #: Whether the plan names the columns, which holds also when nothing could be read.
+    in_plan: bool = False
     #: Whether only the source could tell, so that the source must not be erased before this is.
     needed_source: bool = False
     #: The parts whose results may hold such rows, and couldn't be searched.
     unsearched: list[str] = field(default_factory=list)
+    #: Whether some parts that are still to be made couldn't be read from the source as they were planned.
+    has_unread: bool = False
 
     @property
     def rows(self) -> int:
         return max(self.count, len(self.ids), sum(self.copies.values()))
+
+    @property
+    def lacks_columns(self) -> bool:
+        if not (self.plan and self.plan.parts) or self.has_columns or self.unsearched:
+            return False
+        return not (self.has_unread and self.in_plan)
 
 
 def search(storage: Storage, destination: Destination, where: Where, in_use: KeysInUse) -> Found:
     """Search a destination, and add the keys of all its other rows to ``in_use``."""
     inventory = Inventory(destination)
     found = Found(destination.url, inventory.plan, inventory.is_finished)
-    found.has_strays = inventory.has_calls and not found.is_finished and bool(Batches(destination).all)
     _search_parts(storage, inventory, where, found)
     if found.plan:
+        found.in_plan = bool(where.columns_in(found.plan.schema))
         _search_source(storage, inventory, found.plan, where, found)
     for name in (name for name in inventory.files if name.startswith(f"{COPIES}/") and name.endswith(".parquet")):
         if (copied := matching_rows(storage, join(found.url, name), where)) is not None:
             found.has_columns = True
             found.copies |= {name: len(copied)} if copied else {}
     found.unsearched += [name for name, footer in inventory.footers.items() if not footer]
+    if inventory.has_calls and STRAYS in inventory.files and not found.is_finished:
+        found.has_strays = found.has_columns or bool(found.plan and _may_have_columns(found.plan, where))
     with_result = set[tuple[Rows, int]]()
     for saved, (keys, erased) in zip(inventory, in_parallel(_keys_reader(inventory), inventory, 8), strict=True):
         numbers = found.results.get(rows := rows_of(saved.name, saved.provenance), set()) & keys.keys()
@@ -105,8 +117,8 @@ def _search_parts(storage: Storage, inventory: Inventory, where: Where, found: F
 
 
 def _search_source(storage: Storage, inventory: Inventory, plan: Plan, where: Where, found: Found) -> None:
-    if plan.wanted is None and not (found.has_columns or where.columns_in(plan.schema)):
-        return  # The job has kept all the columns that its source has.
+    if not (found.has_columns or _may_have_columns(plan, where)):
+        return
     waiting = {rows_of(saved.name, saved.provenance) for saved in inventory} - found.results.keys()
     names = {name for name, _ in waiting} | (plan.parts.keys() - inventory.right_parts(plan).keys())
     parts = [part for name, part in plan.parts.items() if name in names]
@@ -114,15 +126,24 @@ def _search_source(storage: Storage, inventory: Inventory, plan: Plan, where: Wh
         if not ((rows := (read.part.name, read.of_rows)) in waiting or read.is_unchanged):
             continue
         waiting.discard(rows)
+        names.discard(read.part.name)
         if read.rows is not None:
             numbers = {row * plan.samples + sample for row in read.rows for sample in range(plan.samples)}
             found.results[rows], found.has_columns = numbers, True
             found.needed_source |= bool(numbers)
             _note_rows(found, plan, read.part, numbers)
+    found.has_unread = bool(unread := {part.name for part in parts} & names)
+    # A row that has no result yet may have calls.
+    under_way = unread if inventory.has_calls and not found.is_finished else set()
     # What the journal has of a replaced plan isn't searched, but dropped.
     kept = (saved for saved in inventory if not saved.entry or plan.accepts(saved.name, saved.provenance))
     lost = (saved for saved in kept if saved.provenance.digest and rows_of(saved.name, saved.provenance) in waiting)
-    found.unsearched += sorted({saved.name for saved in lost})
+    found.unsearched += sorted({saved.name for saved in lost} | under_way)
+
+
+def _may_have_columns(plan: Plan, where: Where) -> bool:
+    """A plan knows all of its source's columns only if the job has kept them all."""
+    return plan.wanted is not None or bool(where.columns_in(plan.schema))
 
 
 def _note_rows(found: Found, plan: Plan, part: Part, numbers: set[int]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from airflow_llm_provider.checkpoint.batches import STRAYS
 from airflow_llm_provider.checkpoint.destination import CALLS, Destination
 from airflow_llm_provider.checkpoint.dropping import drop_answers
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
@@ -35,7 +36,7 @@ def note_replaced(inventory: Inventory, plan: Plan) -> None:
 
 def note_strays(destination: Destination) -> None:
     """Note that the calls have gained answers whose rows may be gone, as those of a cancelled batch."""
-    destination.write(f"{_PREFIX}strays.json", msgspec.json.encode(_Replaced(rows={"unknown"})))
+    destination.write(STRAYS, msgspec.json.encode(_Replaced(rows={"unknown"})))
 
 
 def remove_traces(planned: PlannedJob, inventory: Inventory, report: RunReport) -> None:

@@ -107,11 +107,8 @@ class BatchService(HttpClient):
     async def delete(self, name: str, status: BatchStatus | None, file_id: str | None) -> None:
         """Delete all that the service holds of a batch, which may never have been made."""
 
-    def needs_finishing(self, request: Request) -> bool:
-        """Say whether the service can't honour all of a request, so that its reply must pass through ``finished``."""
-        return False
-
     def finished(self, answer: Answer, request: Request) -> Answer:
+        """Do to a reply what its request asks for and the service can't."""
         return answer
 
     async def find(self, batch_id: str) -> BatchStatus | None:

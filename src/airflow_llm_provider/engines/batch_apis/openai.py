@@ -123,16 +123,13 @@ class OpenAIBatches(BatchService, OpenAICompatibleClient):
         body = self.body(request)
         if renames and "max_tokens" in body:
             body.setdefault("max_completion_tokens", body.pop("max_tokens"))
-        if self.needs_finishing(request):
+        if _has_too_many_stops(request):
             body["stop"] = request.sampling["stop"][:_MOST_STOPS]
         line = {"custom_id": custom_id, "method": "POST", "url": self._paths[request.mode], "body": body}
         return msgspec.json.encode(line)
 
-    def needs_finishing(self, request: Request) -> bool:
-        return len(request.sampling.get("stop", ())) > _MOST_STOPS
-
     def finished(self, answer: Answer, request: Request) -> Answer:
-        return cut_at_stop(answer, request) if self.needs_finishing(request) else answer
+        return cut_at_stop(answer, request) if _has_too_many_stops(request) else answer
 
     async def upload(self, name: str, file: IO[bytes]) -> str:
         from aiohttp import MultipartWriter
@@ -201,6 +198,10 @@ class OpenAIBatches(BatchService, OpenAICompatibleClient):
 
     def _url(self, kind: str, name: str) -> str:
         return f"{self._base}/{kind}/{quote(name, safe='')}"
+
+
+def _has_too_many_stops(request: Request) -> bool:
+    return len(request.sampling.get("stop", ())) > _MOST_STOPS
 
 
 def _file_name(name: str) -> str:

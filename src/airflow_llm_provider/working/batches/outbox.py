@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import IO
 
-from airflow_llm_provider.checkpoint.batches import NO_CALL, Batch
+from airflow_llm_provider.checkpoint.batches import Batch
 from airflow_llm_provider.checkpoint.tries import RunStats, Try
 from airflow_llm_provider.dispatch.allowance import prompt_bytes
 from airflow_llm_provider.errors import RowFailed, StorageError
@@ -101,7 +101,7 @@ class Outbox:
                     return
                 line = self._line(request)
             self._write(line)
-            self._keys += key + (NO_CALL if service.needs_finishing(request) else call_key)
+            self._keys += key + call_key
             self.added.add(key)
             commitments.add(self._batch, prompt, completion)
 

@@ -2,22 +2,24 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
-from airflow_llm_provider.checkpoint.batches import NO_CALL, Batch
+from airflow_llm_provider.checkpoint.batches import Batch
+from airflow_llm_provider.checkpoint.reuse import STRAY
 from airflow_llm_provider.engines.batch_apis.base import BatchStatus, Result
 from airflow_llm_provider.errors import EngineRefused, RowFailed, SuspectedRefusal
-from airflow_llm_provider.scratch import Kept, Scratch, disk_room
+from airflow_llm_provider.scratch import Scratch, disk_room
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Bill, RowError
+from airflow_llm_provider.working.batches.downloaded import Downloaded
 from airflow_llm_provider.working.batches.tracker import Tracker
 from airflow_llm_provider.working.departures import note_strays
 
 log = logging.getLogger(__name__)
 
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Answer).decode
 _BYTES_WITHOUT_A_DISK, _KEPT_AT_ONCE = 128 << 20, 32 << 20
 # A place is one number, which holds that of a batch among the open ones, and that of a request in it.
 _STEP = 1 << 32
@@ -31,7 +33,7 @@ class OpenBatch:
     #: The rest is known once it has ended, and has been downloaded.
     is_read: bool = False
     status: BatchStatus | None = None
-    answers: dict[int, Kept] = field(default_factory=dict)
+    answers: Mapping[int, Answer] = field(default_factory=dict)
     errors: dict[int, RowError] = field(default_factory=dict)
     bill: Bill = field(default_factory=Bill)
 
@@ -43,12 +45,13 @@ class OpenBatch:
         """Download the replies, and note in the record what they mean for later batches."""
         # The last refusal of the whole run, by whether it is certain to be one.
         batch, refusals = self.batch, dict[bool, str]()
+        self.answers = answers = Downloaded(batch.requests, scratch)
 
         def take(number: int, result: Result) -> None:
             if isinstance(billed := result.answer if isinstance(result, RowFailed) else result, Answer):
                 self.bill.add(Bill.stated([billed]))
             if isinstance(result, Answer):
-                self.answers[number] = scratch.keep(_encode(result))
+                answers.add(number, result)
                 self.errors.pop(number, None)
             elif isinstance(result, RowFailed) and _wants_another_name(result.error):
                 batch.renames = True
@@ -92,8 +95,7 @@ class OpenBatch:
         )
         note_strays(tracker.batches.destination)
         for number in numbers:
-            if keys[number] != NO_CALL:
-                calls.add(keys[number], _decode(self.answers[number].read()))
+            calls.add(keys[number], replace(self.answers[number], origin=STRAY))
             if calls.unsaved_bytes > _KEPT_AT_ONCE:
                 calls.save()
         calls.save()
@@ -141,7 +143,7 @@ class Replies:
         one.claimed[number] = 1
         if not one.is_read:
             return None
-        return _decode(one.answers[number].read()) if number in one.answers else Answer(error=one.errors[number])
+        return one.answers[number] if number in one.answers else Answer(error=one.errors[number])
 
     def _is_final(self, key: bytes, error: RowError) -> bool:
         return not error.transient or self.failures[key] >= self._max_attempts

@@ -28,7 +28,8 @@ _REPLIES_FOR_NAMES, _DOWNLOADS = 200, 3
 
 def account_of(service: BatchService) -> str:
     """Return a checksum of the login, which is too short to say anything about it but whether it has changed."""
-    return hashlib.sha256((service.endpoint.api_key or "").encode()).hexdigest()[:4]
+    endpoint = service.endpoint  # A header may name the project, or be a gateway's key.
+    return hashlib.sha256(repr([endpoint.api_key, sorted(endpoint.headers.items())]).encode()).hexdigest()[:4]
 
 
 class Tracker:
@@ -97,7 +98,9 @@ class Tracker:
         """Return None if the service has deleted the batch."""
         status = await self.service.find(batch.id or "")
         if status is None and batch.account != account_of(self.service):
-            raise self._unsure(batch, f"doesn't know the batch {batch.id}, which was made with another API key")
+            raise self._unsure(
+                batch, f"doesn't know the batch {batch.id}, which was made with another API key or headers"
+            )
         return status
 
     async def cancel(self, batches: Sequence[Batch], reason: str) -> None:
@@ -160,7 +163,7 @@ class Tracker:
     async def _search(self, batch: Batch) -> None:
         """Find a batch whose id never reached us. It counts as never made only once the service has had its time."""
         if batch.account != account_of(self.service):
-            raise self._unsure(batch, "may have been given a batch under another API key")
+            raise self._unsure(batch, "may have been given a batch under another API key or headers")
         is_settled = batch.missed_at is not None and time.time() >= batch.missed_at + _settling_seconds()
         undecided = False
         for status in await self._candidates(batch):

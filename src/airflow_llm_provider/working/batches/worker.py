@@ -152,7 +152,7 @@ class BatchAsker(RowAsker):
         if failures >= worker.max_attempts:
             return Answer(error=RowError("unavailable", f"The request got no answer in {failures} batches."))
         try:
-            await worker.outbox.add(key, stored_keys(request, stored, self.row_id)[0], request)
+            await worker.outbox.add(key, stored_keys(request, stored, self._reuse.lasting_id(self.row_id))[0], request)
         except RowFailed as failure:
             return Answer(error=failure.error)
         raise PutOff
