@@ -219,9 +219,11 @@ async def first_of(*works: Awaitable[T]) -> T:
     return await _race(works, asyncio.FIRST_COMPLETED)
 
 
-async def all_of(*works: Awaitable[object]) -> None:
-    """Wait for all. A failure cancels the others, and is raised as itself, not in a group."""
-    await _race(works, asyncio.FIRST_EXCEPTION)
+async def all_of(*works: Awaitable[T]) -> list[T]:
+    """Return the outcomes of all. A failure cancels the others, and is raised as itself, not in a group."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    await _race(tasks, asyncio.FIRST_EXCEPTION)
+    return [task.result() for task in tasks]
 
 
 async def _race(works: Iterable[Awaitable[T]], until: str) -> T:

@@ -318,8 +318,23 @@ class RunInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Peers:
+    """How one node of a replica finds the others."""
+
+    #: This node's number. The first, 0, is the head, which serves the requests.
+    rank: int
+    #: Where the others reach this node.
+    address: str
+    #: Where all of them meet.
+    head_address: str
+    head_port: int
+    #: The environment that keeps Gloo and NCCL to the right network interface.
+    variables: Mapping[str, str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Where one replica is to run, as the engine itself will see it."""
+    """Where one replica, or one of its nodes, is to run, as the engine itself will see it."""
 
     #: A name on the hub, or a folder. Requests name the engine's own ``model``, which may differ from this.
     model: str
@@ -337,6 +352,8 @@ class Placement:
     scratch: str
     #: The container image, if the engine runs in one.
     image: str | None = None
+    #: Set if the replica has several nodes.
+    peers: Peers | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,3 +21,20 @@ def lay_out_tpus(root, nodes, pci_id="0x006f"):
         (root / "dev" / node).parent.mkdir(parents=True, exist_ok=True)
         (root / "dev" / node).touch()
     return root
+
+
+def build_nvidia_smi(folder):
+    """The folder for PATH. Its GPUs have 1,000 MiB in use for each living fake engine of the task in `folder`.
+
+    The engines may be in another namespace, so they are known by the locks that they hold.
+    """
+    (program := folder / "programs/nvidia-smi").parent.mkdir()
+    program.write_text(f"""#!/bin/sh
+used=5
+for file in $(find {folder} -name 'start-?'); do
+    [ ! -e "$file-leaks" ] && flock --nonblock --shared "$file" true || used=$((used + 1000))
+done
+for number in 0 1; do echo "GPU-$number-${{FAKE_HOST:-ab}}, $number, $used, 580.1, Model a"; done
+""")
+    program.chmod(0o755)
+    return str(program.parent)

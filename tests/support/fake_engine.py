@@ -6,11 +6,15 @@ one of the words that `Engine.reply` looks for. What happens is appended to file
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -48,6 +52,8 @@ class Behaviour:
     chatter_lines: int = 0
     #: Start a child that leaves the session and ignores SIGTERM, and a grandchild whose parent exits.
     stubborn: bool = False
+    #: "process" freezes its guardian, so that nobody ends it. "memory" leaves some in use at the stand-in nvidia-smi.
+    leak: str | None = None
     #: After this many answers, exit with status 0, or stop answering. Only in the first `faulty_starts` starts.
     crash_after: int | None = None
     hang_after: int | None = None
@@ -77,6 +83,7 @@ class Engine:
         self.in_flight = self.running = self.answered = self.tokens = 0
         self.replies = 0
         self.seen, self.connections = set(), set()
+        self.followers = []
 
     def claim_number(self):
         for number in range(10_000):
@@ -93,6 +100,11 @@ class Engine:
             file.write(json.dumps(value) + "\n")
 
     def load(self):
+        fcntl.flock(os.open(self.folder / f"start-{self.start}", os.O_RDONLY), fcntl.LOCK_EX)
+        if self.does.leak == "process":
+            os.kill(os.getppid(), signal.SIGSTOP)
+        elif self.does.leak == "memory":
+            (self.folder / f"start-{self.start}-leaks").touch()
         if self.does.stubborn:
             child = subprocess.Popen([sys.executable, "-c", STUBBORN], start_new_session=True, stdout=subprocess.PIPE)
             child.stdout.readline()
@@ -107,6 +119,31 @@ class Engine:
             sys.exit(self.does.die_saying)
         time.sleep(self.does.load_seconds)
         self.healthy_at = time.monotonic() + self.does.unhealthy_seconds
+
+    def meet(self, arguments):
+        """As in vLLM, no node ends with another, and the head stays healthy and answers nothing without one."""
+        address = (arguments.master_addr, arguments.master_port)
+        if not arguments.headless:
+            with socket.create_server(address) as server:
+                self.followers = [server.accept()[0] for _ in range(arguments.nnodes - 1)]
+            return
+        while True:
+            with contextlib.suppress(OSError):
+                head = socket.create_connection(address, source_address=(os.environ["VLLM_HOST_IP"], 0))
+                break
+            time.sleep(0.05)
+        with contextlib.suppress(OSError):
+            while step := head.recv(1):
+                head.sendall(step)
+        time.sleep(600)
+
+    async def ask_followers(self):
+        for follower in self.followers:
+            with contextlib.suppress(OSError):
+                follower.sendall(b".")
+                if await asyncio.to_thread(follower.recv, 1):
+                    continue
+            await asyncio.Future()
 
     async def health(self, request):
         return web.Response(status=200 if time.monotonic() >= self.healthy_at else 503)
@@ -188,6 +225,8 @@ class Engine:
                     os._exit(0)
                 if "HANG" in prompt or (self.faulty and self.answered == self.does.hang_after):
                     await asyncio.Future()
+                if self.followers:
+                    await self.ask_followers()
                 self.answered += 1
             finally:
                 self.running -= 1
@@ -255,13 +294,19 @@ def refusal(status, message):
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     parser.add_argument("--served-model-name")
+    parser.add_argument("--nnodes", type=int, default=1)
+    parser.add_argument("--master-addr")
+    parser.add_argument("--master-port", type=int)
+    parser.add_argument("--headless", action="store_true")
     arguments, _ = parser.parse_known_args()
     engine = Engine(Behaviour(**json.loads(os.environ["FAKE_ENGINE"])), arguments.served_model_name)
     engine.load()
+    if arguments.nnodes > 1:
+        engine.meet(arguments)
     app = web.Application(client_max_size=1 << 28)
     pages = {
         "/health": engine.health,

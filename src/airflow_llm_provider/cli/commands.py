@@ -12,8 +12,9 @@ from typing import Any
 from airflow_llm_provider.checkpoint.destination import Destination
 from airflow_llm_provider.checkpoint.status import describe_status
 from airflow_llm_provider.cli.files import read_file
+from airflow_llm_provider.doctor import doctor
 from airflow_llm_provider.erasure import Where, forget
-from airflow_llm_provider.errors import InvalidJob, Paused, ProviderError, Stopped, failures_of
+from airflow_llm_provider.errors import EngineError, InvalidJob, Paused, ProviderError, Stopped, failures_of
 from airflow_llm_provider.estimate import estimate
 from airflow_llm_provider.job import Job, parse_jobs, shaped
 from airflow_llm_provider.planning import deployment_for, open_jobs, plan_jobs
@@ -73,6 +74,14 @@ def preview_jobs(arguments: Namespace, stop: Stop) -> None:
     # The answers are this command's result, and no part of its log.
     preview.log.handlers, preview.log.propagate = [logging.StreamHandler(sys.stdout)], False
     run_until_stopped(run(jobs, _logins_of(jobs)), stop)
+
+
+def run_doctor(arguments: Namespace, stop: Stop) -> None:
+    jobs = parse_jobs(_job_arguments(arguments))
+    logins = _logins(jobs[0].engine.conn_ids())
+    print(report := run_until_stopped(doctor(jobs, logins, arguments.within), stop))
+    if report.failures:
+        raise EngineError(f"{report.failures} check(s) failed. The report above is fit to be sent with a bug report.")
 
 
 def evaluate_answers(arguments: Namespace, stop: Stop) -> None:
@@ -170,6 +179,7 @@ COMMANDS: dict[str, Callable[[Namespace, Stop], None]] = {
     "run": run_jobs,
     "check": check_jobs,
     "estimate": estimate_jobs,
+    "doctor": run_doctor,
     "eval": evaluate_answers,
     "suite": run_suite,
     "preview": preview_jobs,

@@ -53,12 +53,13 @@ def _parser() -> argparse.ArgumentParser:
         "check": "check a job and show its first prompts, without starting or writing anything",
         "estimate": "ask a sample, and say what the whole job will take in tokens, time and money",
         "preview": "answer a job's first rows and show them, and leave its real results alone",
+        "doctor": "start a job's engine, kill its task, and check that everything comes back",
         "publish": "write a job's results into a table by key",
         "eval": "score answers, and compare them with a baseline",
         "suite": "run many benchmarks on one load of a model, and give one verdict",
     }.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
-        if name in ("check", "estimate", "preview"):
+        if name in ("check", "estimate", "preview", "doctor"):
             add_job_arguments(command)
         else:
             command.add_argument("file", help="YAML or JSON, whose keys are the operator's arguments")
@@ -67,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     estimate = commands.choices["estimate"]
     estimate.add_argument("--rows", type=_rows, default=2000, help="how many rows of each job to ask (2000)")
     estimate.add_argument("--within", type=_seconds, help="a time such as 90m or 6h, to say how many workers meet it")
+    commands.choices["doctor"].add_argument(
+        "--within", type=_seconds, default=30, help="how soon after the kill everything must be back (30s)"
+    )
     status = commands.add_parser("status", help="show how far a destination is")
     status.add_argument("destination", nargs="+", help="one, or those of all a task's jobs")
     cancel = commands.add_parser("cancel", help="cancel a destination's batches, and keep their finished rows")

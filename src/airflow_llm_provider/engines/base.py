@@ -30,7 +30,8 @@ class Engine(Component):
     :param revision: A branch, tag or commit on the Hub. Without it, a destination keeps the commit it first used.
     :param tokenizer: The tokenizer's name or folder, where it isn't the model's own.
     :param runtime: Where the engine runs. By default it is a ``Process`` on the worker.
-    :param tensor_parallel: Devices for each replica. ``"auto"`` takes all that are free.
+    :param tensor_parallel: Devices for each replica, on each of its nodes. ``"auto"`` takes all that are free.
+    :param nodes: Machines for each replica, among which the model's layers are divided. For vLLM and SGLang.
     :param replicas: Engines to start, each on devices of its own. ``"auto"`` fills the free devices.
     :param startup_timeout: Seconds to wait for the first answer.
     :param hf_conn_id: A Connection whose password is a Hugging Face token.
@@ -65,6 +66,8 @@ class Engine(Component):
     reserved_flags: ClassVar[Mapping[str, str | None]] = {"--host": None, "--port": None}
     #: Whether ``tensor_parallel`` must divide the model's attention heads.
     splits_heads: ClassVar[bool] = False
+    #: Whether a replica may have several nodes. ``launch`` is then called for each, with ``Placement.peers``.
+    spans_machines: ClassVar[bool] = False
     #: Its own options that still mean something on a server that we don't start.
     remote_options: ClassVar[frozenset[str]] = frozenset()
 
@@ -73,6 +76,7 @@ class Engine(Component):
     tokenizer: str | None = field(default=None, metadata=CHANGES_ANSWERS)
     runtime: Runtime = field(default_factory=Process)
     tensor_parallel: int | Literal["auto"] = 1
+    nodes: int = 1
     replicas: int | Literal["auto"] = 1
     startup_timeout: float = 1800
     hf_conn_id: str | None = None
@@ -127,12 +131,14 @@ class Engine(Component):
         """Refuse options that can't work together, or that would be ignored."""
         if not self.model or str(self.model).startswith("-"):
             raise InvalidJob(f"The engine's model is {self.model!r}. Give a name on the Hub or a folder.")
-        for option in ("tensor_parallel", "replicas", "startup_timeout"):
+        for option in ("tensor_parallel", "nodes", "replicas", "startup_timeout"):
             if (number := getattr(self, option)) != "auto" and number <= 0:
                 raise InvalidJob(f"The engine's {option} is {number}, and must be above 0.")
         Price.of(self.price)
         if self.tensor_parallel == self.replicas == "auto":
             raise InvalidJob('Only one of tensor_parallel and replicas can be "auto". Give the other a number.')
+        if self.nodes > 1:
+            self._check_nodes()
         for flag in (argument.split("=")[0].replace("_", "-") for argument in self.args):
             if flag in _SECRET_FLAGS:
                 raise InvalidJob(f"{flag} would put a secret on a command line. Use a Connection or the environment.")
@@ -140,6 +146,13 @@ class Engine(Component):
                 own = self.reserved_flags[flag]
                 instead = f"Use {self.name}({own}=...) instead." if own else "Leave it out."
                 raise InvalidJob(f"args holds {flag}, which the provider sets itself. {instead}")
+
+    def _check_nodes(self) -> None:
+        if not self.spans_machines:
+            raise InvalidJob(f"{self.name} runs on one machine, so nodes must be 1. Use VLLM or SGLang for several.")
+        if "auto" in (self.tensor_parallel, self.replicas):
+            raise InvalidJob('With several nodes, tensor_parallel and replicas can\'t be "auto". Give them numbers.')
+        self.runtime.check_nodes(self)
 
     def check_launch(self, command: Sequence[str] | None) -> None:
         """Refuse options with which it can't be started. ``command`` replaces its program, if the runtime has one."""
@@ -200,5 +213,5 @@ def refuse_further_devices(args: Sequence[str], *names: str) -> None:
         if (size := flag_value(args, name)) not in (None, "1"):
             raise InvalidJob(
                 f"args holds {name} {size}, which needs more devices than a replica is given. Use replicas for "
-                "several copies of the model, and tensor_parallel to split one."
+                "several copies of the model, and tensor_parallel and nodes to split one."
             )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flag_value, flags, refuse_further_devices
-from airflow_llm_provider.engines.machines import refuse_other_machines
+from airflow_llm_provider.engines.machines import patience_of, refuse_other_machines, refuse_own_layout
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.protocols.metrics import GaugeNames
 from airflow_llm_provider.protocols.openai import OPEN_SAMPLING, OPENAI_SAMPLING, OpenAIClient
@@ -37,6 +37,7 @@ class SGLang(Engine):
     install_hint = "pip install sglang"
     spare_ports = 1
     splits_heads = True
+    spans_machines = True
     reserved_flags: ClassVar[Mapping[str, str | None]] = {
         **Engine.reserved_flags,
         "--nccl-port": None,
@@ -76,11 +77,18 @@ class SGLang(Engine):
             "--enable-cache-report": True,
             "--log-level-http": "warning",
         }
-        return Launch(
-            program=["sglang"],
-            args=["serve", *flags(options), *self.args],
-            env={"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
-        )
+        network: dict[str, str | None] = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        if peers := placement.peers:
+            head = f"[{peers.head_address}]" if ":" in peers.head_address else peers.head_address
+            network = {"SGLANG_HOST_IP": peers.address, **peers.variables}
+            options |= {
+                "--pp-size": self.nodes,
+                "--nnodes": self.nodes,
+                "--node-rank": peers.rank,
+                "--dist-init-addr": f"{head}:{peers.head_port}",
+                "--dist-timeout": patience_of(self),
+            }
+        return Launch(program=["sglang"], args=["serve", *flags(options), *self.args], env=network)
 
     def served_name(self, *, launched: bool) -> str:
         """SGLang reads a name with a colon, such as a URL, as a model and its adapter."""
@@ -97,6 +105,7 @@ class SGLang(Engine):
 
     def check_launch(self, command: Sequence[str] | None) -> None:
         refuse_other_machines(self.args, {"--disaggregation-mode": "null"})
+        refuse_own_layout(self, "--dist-init-addr", "--nccl-init-addr", "--pp", "--pp-size", "--pipeline-parallel-size")
         refuse_further_devices(self.args, "--pp", "--pp-size", "--pipeline-parallel-size")
         if flag_value(self.args, "--enable-dp-attention") is None:  # With it, the copies share their devices.
             refuse_further_devices(self.args, "--dp", "--dp-size", "--data-parallel-size")

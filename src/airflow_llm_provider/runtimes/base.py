@@ -20,10 +20,11 @@ from airflow_llm_provider.models.hashing import hash_files
 from airflow_llm_provider.runtimes.local.installation import CLOSE_IT
 from airflow_llm_provider.runtimes.replica import Replica, Served
 from airflow_llm_provider.storage import normalise
-from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Placement
+from airflow_llm_provider.types import Accelerator, Endpoint, Launch, Login, Peers, Placement
 
 #: What messages call the machine that runs the task.
 WORKER = "this worker"
+NO_TPU_NODES = "A replica can't have several nodes on TPUs, where the engines need Ray for that. Use one host, or GPUs."
 # Variables that can't choose a model: secrets, devices, the network, folders for caches, threads and logging.
 _CHOOSES_NO_MODEL = re.compile(
     r"""(.*_)?(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PROXY|THREADS|THREADS_BIND|PORT|TIMEOUT)
@@ -53,6 +54,7 @@ class Servable(Served, Protocol):
     tokenizer: str | None
     runtime: Runtime
     tensor_parallel: int | Literal["auto"]
+    nodes: int
     replicas: int | Literal["auto"]
     hf_conn_id: str | None
     model_conn_id: str | None
@@ -122,6 +124,8 @@ class Deployment:
 
         ``launch`` does this too. A runtime may call it sooner, off the event loop, before it reserves anything.
         """
+        if self.engine.nodes > 1 and accelerator == "tpu":
+            raise InvalidJob(NO_TPU_NODES)
         for sampling in self.samplings:
             self.engine.check_accelerator(accelerator, sampling)
         return self.prepared_engine
@@ -129,6 +133,10 @@ class Deployment:
     @functools.cached_property
     def prepared_engine(self) -> Servable:
         """The engine, checked against the jobs, and with the options that follow from the model's files."""
+        if (nodes := self.engine.nodes) > 1:
+            config = self.files.settings("config.json")
+            if (layers := (config.get("text_config") or config).get("num_hidden_layers", nodes)) < nodes:
+                raise InvalidJob(f"{self.model} has {layers} layers, too few for nodes={nodes}. Use fewer nodes.")
         return self.engine.prepare(self)
 
     def endpoint(self, url: str = "", folder: str | None = None) -> Endpoint:
@@ -173,6 +181,13 @@ class Runtime(Component, ABC):
             raise InvalidJob(f"{engine.name} can't be started. Give it runtime=Remote(url=...) or Remote(conn_id=...).")
         engine.check_launch(getattr(self, "command", None))
 
+    def check_nodes(self, engine: Servable) -> None:
+        """Refuse a replica of several nodes, unless it can start one."""
+        raise InvalidJob(
+            f"The runtime {type(self).__name__} can't start a replica on {engine.nodes} machines. Use Kubernetes, "
+            "Slurm, or SSH with a list of hosts, or leave nodes out."
+        )
+
     def describe(self, deployment: Deployment) -> str:
         """Say what would be started, for ``airflow-llm check``."""
         return f"{deployment.engine.kind}, on the runtime {self.kind}"
@@ -216,6 +231,7 @@ def refuse_exposed(engine: Servable, trusted_network: bool) -> None:
 def sample_placement(engine: Servable, image: str | None = None) -> Placement:
     """Make up a placement, to look at an engine's command before it has a port or devices."""
     devices = 1 if engine.tensor_parallel == "auto" else engine.tensor_parallel
+    head = Peers(rank=0, address="HEAD", head_address="HEAD", head_port=20_002, variables={})
     return Placement(
         model=str(engine.model),
         revision=engine.revision,
@@ -228,10 +244,12 @@ def sample_placement(engine: Servable, image: str | None = None) -> Placement:
         tensor_parallel=devices,
         scratch="SCRATCH",
         image=image,
+        peers=head if engine.nodes > 1 else None,
     )
 
 
 def describe_command(engine: Servable, command: Sequence[str] | None, where: str, image: str | None = None) -> str:
     launch = engine.launch(sample_placement(engine, image))
     words = [word if "\n" not in word else "..." for word in (*(command or launch.program), *launch.args)]
-    return f"{shlex.join(words)}\n  {where}. The port and the devices are chosen at the start."
+    first = f" That is the first of a replica's {engine.nodes} nodes." if engine.nodes > 1 else ""
+    return f"{shlex.join(words)}\n  {where}.{first} The port and the devices are chosen at the start."

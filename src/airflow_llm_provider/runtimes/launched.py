@@ -6,110 +6,23 @@ import dataclasses
 import logging
 import secrets
 import shlex
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
 
-from airflow_llm_provider.errors import InvalidJob
+from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.redaction import has_secret_name
-from airflow_llm_provider.runtimes.base import Deployment, sample_placement
 from airflow_llm_provider.runtimes.engine_log import EngineLog
-from airflow_llm_provider.runtimes.local.devices import Demand
+from airflow_llm_provider.runtimes.host import Host, Machine
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.state import HOST
 from airflow_llm_provider.runtimes.replica import Replica
-from airflow_llm_provider.threads import off_loop
-from airflow_llm_provider.types import Accelerator, Endpoint, Placement
+from airflow_llm_provider.threads import all_of
+from airflow_llm_provider.types import Endpoint, Peers, Placement
 
 log = logging.getLogger(__name__)
 
-_MOST_DEVICES = 64
-
-
-class Machine(Protocol):
-    """The way to one machine's ``Launcher``."""
-
-    #: The logs of its engines, by their scratch folders.
-    logs: dict[str, EngineLog]
-
-    async def call(self, function: str, /, **arguments: Any) -> Any:
-        """Call a method of the launcher."""
-
-    def stop(self, scratch: str) -> None:
-        """Tell an engine to stop, without waiting."""
-
-    async def forward(self, port: int, until: contextlib.ExitStack) -> int:
-        """Return the port on the worker's loopback that leads to this port of the machine's."""
-
-
-class Host(ABC):
-    """Makes a machine ready for the replicas that share it.
-
-    :param replicas: How many those are.
-    :param granted: The kind of accelerator that a cluster has chosen for it. Otherwise it leases its own.
-    """
-
-    #: The worker's copy of the model's tokenizer, if it has one.
-    tokenizer: str | None = None
-
-    def __init__(
-        self,
-        deployment: Deployment,
-        installation: Installation,
-        replicas: int | Literal["auto"],
-        granted: Accelerator | None = None,
-    ) -> None:
-        self.deployment, self.installation, self._replicas, self._granted = deployment, installation, replicas, granted
-        #: What is known of each replica's placement before its start, while the host has its devices.
-        self.shares: list[dict[str, Any]] = []
-
-    @abstractmethod
-    async def fetch_model(self, machine: Any) -> str:
-        """Return the model as a name on the Hub, or as a path on the machine."""
-
-    async def lease(self, machine: Machine) -> Any:
-        return await machine.call("lease")
-
-    async def survey(self, machine: Machine) -> Any:
-        engine = self.deployment.engine
-        demand = await off_loop(demand_of, self.deployment, self._replicas, self._granted)
-        program = engine.launch(sample_placement(engine, self.installation.image)).program
-        return await machine.call(
-            "survey", demand=vars(demand), program=program, hint=engine.install_hint, exposed=engine.exposed
-        )
-
-    async def prepare(self, machine: Machine) -> None:
-        """All that is slow or can fail comes before the lease, so that no device waits for it."""
-        engine, image = self.deployment.engine, self.installation.image
-        accelerator = (await self.survey(machine))["accelerator"]
-        await off_loop(self.deployment.prepare, accelerator)
-        if self.installation.in_docker and not (image := image or engine.images.get(accelerator)):
-            unseen = " If the machine has GPUs, let the task see them." if accelerator == "cpu" else ""
-            raise InvalidJob(
-                f"{engine.kind} has no official image for a {accelerator.upper()}. "
-                f"Name one in Docker(image=...).{unseen}"
-            )
-        model = await self.fetch_model(machine)
-        model = await machine.call("prepare", image=image, model=model, further_models=engine.further_models())
-        common = {"model": model, "revision": self.deployment.revision, "accelerator": accelerator, "image": image}
-        self.shares = [common | lease | {"devices": tuple(lease["devices"])} for lease in await self.lease(machine)]
-
-
-def demand_of(deployment: Deployment, replicas: int | Literal["auto"], granted: Accelerator | None = None) -> Demand:
-    """Say what devices these replicas need. This may block, to read the model's config."""
-    engine = deployment.engine
-    widths = range(_MOST_DEVICES, 0, -1)
-    return Demand(
-        kind=engine.kind,
-        accelerators=[] if granted else sorted(engine.accelerators),
-        tensor_parallel=engine.tensor_parallel,
-        widths=[*filter(deployment.can_split, widths)]
-        if engine.tensor_parallel == "auto"
-        else [engine.tensor_parallel],
-        replicas=replicas,
-        patience=engine.startup_timeout,
-        granted=granted,
-    )
+_OUT_OF_REACH = "went out of reach"
+_NO_FAULT = ("exited with status 0", _OUT_OF_REACH)
 
 
 def _secrets(installation: Installation) -> list[str]:
@@ -121,73 +34,138 @@ def replica_names(kind: str, count: int) -> Sequence[str]:
     return [f"{kind} {number}" if count > 1 else kind for number in range(1, count + 1)]
 
 
+@dataclasses.dataclass
+class Started:
+    """A replica's engine on one machine."""
+
+    machine: Machine
+    scratch: str
+    log: EngineLog
+    #: This ends once nothing of it is left, and says how it ended.
+    exit: asyncio.Task[str]
+
+
 class LaunchedReplica(Replica):
-    """An engine that crashes is restarted on its machine, which keeps its devices and its copy of the model.
+    """An engine that crashes is restarted on its machines, which keep their devices and their copies of the model.
+
+    With several nodes, all are stopped when one ends, since the others would stay up and answer nothing.
 
     :param share: Which of the host's replicas it is.
     """
 
     def __init__(self, name: str, host: Host, share: int) -> None:
         super().__init__(name, host.deployment.engine)
-        self._host, self._share = host, share
+        self._host, self.share = host, share
+        #: What it started last, the head first.
+        self.started: list[Started] = []
         self._exit: asyncio.Task[str] | None = None
-        self._log = EngineLog(name, ())
+        self._first_to_end: Started | None = None
+        self._stopping = False
         self._forwarded = contextlib.ExitStack()
-        self.count_devices(len(host.shares[share]["devices"]) if host.shares else 0)
+        self._count_share()
 
     @abstractmethod
-    async def machine(self) -> Machine:
-        """Return the machine, once it is prepared and has this replica's devices."""
+    async def machines(self) -> Sequence[Machine]:
+        """Return the machine of each node, once all are prepared and have this replica's devices."""
 
     async def ready(self) -> None:
-        if self._exit and (self._exit.done() or not self._client):
+        if self.started and (not self._client or (self._exit and self._exit.done())):
             await self.stop()
         await super().ready()
 
     async def start(self) -> Endpoint:
         engine, host = self._host.deployment.engine, self._host
-        self._machine = machine = await self.machine()
-        share = host.shares[self._share]
-        self.count_devices(len(share["devices"]))
-        spot = await machine.call("reserve", ports=1 + engine.spare_ports, fixed_port=engine.fixed_port())
-        placement = Placement(**share, **spot, api_key=secrets.token_hex(24))
-        self._scratch = scratch = placement.scratch
-        self._log = machine.logs[scratch] = EngineLog(self.name, [placement.api_key, *_secrets(host.installation)])
-        launch = vars(host.deployment.launch(placement))
-        log.info("Starting %s: %s", self.name, shlex.join(await self._call("start", lease=self._share, **launch)))
+        self.started, self._exit, self._first_to_end = [], None, None
+        machines = await self.machines()
+        self._count_share()
+        placements = await self._place_on(machines)
+        for machine, placement in zip(machines, placements, strict=True):
+            await self._launch(machine, placement)
+        self._stopping = False
         self._exit = asyncio.create_task(self._wait_for_exit())
-        port, spare_port = [await machine.forward(it, self._forwarded) for it in (placement.port, placement.spare_port)]
+        head = placements[0]
+        port, spare_port = [await machines[0].forward(it, self._forwarded) for it in (head.port, head.spare_port)]
         return dataclasses.replace(
             host.deployment.endpoint(f"http://{HOST}:{port}", host.tokenizer),
-            api_key=placement.api_key if engine.takes_api_key else None,
+            api_key=head.api_key if engine.takes_api_key else None,
             launched=True,
-            accelerator=placement.accelerator,
+            accelerator=head.accelerator,
             spare_url=f"http://{HOST}:{spare_port}",
         )
 
     async def listening(self) -> bool:
-        return bool(await self._call("listening"))
+        return bool(await self.started[0].machine.call("listening", scratch=self.started[0].scratch))
 
     async def exited(self) -> str:
         assert self._exit
         return await asyncio.shield(self._exit)
 
     def terminate(self) -> None:
-        if self._exit:
-            self._log.muted = True
-            self._machine.stop(self._scratch)
+        self._stopping = True
+        for one in self.started:
+            one.log.muted = True
+            one.machine.stop(one.scratch)
 
     async def wait_until_gone(self) -> None:
-        if self._exit:
-            await self.exited()
-            self._exit = None
+        if self.started:
+            await asyncio.wait([*(one.exit for one in self.started), *filter(None, [self._exit])])
         self._forwarded.close()
 
     def log_tail(self) -> str:
-        return self._log.tail()
+        if len(self.started) < 2:
+            return "".join(one.log.tail() for one in self.started)
+        # A node that we stopped ends with status 0. One that failed may be reported after one that merely followed it.
+        ends = {rank: one.exit.result() for rank, one in enumerate(self.started) if one.exit.done()}
+        failed = {
+            rank: how for rank, how in ends.items() if how not in _NO_FAULT or self.started[rank] is self._first_to_end
+        }
+        said = failed or dict.fromkeys(range(len(self.started)), "was still running")
+        return "\n".join(f"Its {self._node(rank)} {how}. {self.started[rank].log.tail()}" for rank, how in said.items())
+
+    async def _place_on(self, machines: Sequence[Machine]) -> list[Placement]:
+        engine, network, api_key = self._host.deployment.engine, self._host.network, secrets.token_hex(24)
+        # The last port is where the nodes meet.
+        ports = 1 + engine.spare_ports + bool(network)
+        spots = await all_of(*(one.call("reserve", ports=ports, fixed_port=engine.fixed_port()) for one in machines))
+        placements = []
+        for rank, (share, spot) in enumerate(zip(self._host.shares[self.share], spots, strict=True)):
+            peers = None
+            if network:
+                head = {"head_address": network[0]["address"], "head_port": spots[0]["port"] + ports - 1}
+                peers = Peers(rank=rank, address=network[rank]["address"], variables=network[rank]["variables"], **head)
+            placements.append(Placement(**share, **spot, api_key=api_key, peers=peers))
+        return placements
+
+    async def _launch(self, machine: Machine, placement: Placement) -> None:
+        host, scratch = self._host, placement.scratch
+        name = f"{self.name}, node {placement.peers.rank + 1}" if placement.peers else self.name
+        machine.logs[scratch] = EngineLog(name, [placement.api_key, *_secrets(host.installation)])
+        launch = vars(host.deployment.launch(placement))
+        command = await machine.call("start", scratch=scratch, lease=self.share, **launch)
+        log.info("Starting %s: %s", name, shlex.join(command))
+        self.started.append(
+            Started(machine, scratch, machine.logs[scratch], asyncio.create_task(_end(machine, scratch)))
+        )
 
     async def _wait_for_exit(self) -> str:
-        return str(await self._call("exited"))
+        done, _ = await asyncio.wait([one.exit for one in self.started], return_when=asyncio.FIRST_COMPLETED)
+        rank, first = next((rank, one) for rank, one in enumerate(self.started) if one.exit in done)
+        if len(self.started) == 1 or self._stopping:
+            return first.exit.result()
+        self._first_to_end = first
+        self.terminate()
+        return f"lost its {self._node(rank)} which {first.exit.result()}"
 
-    async def _call(self, function: str, **arguments: Any) -> Any:
-        return await self._machine.call(function, scratch=self._scratch, **arguments)
+    def _node(self, rank: int) -> str:
+        return f"node {rank + 1} of {len(self.started)}, on {self.started[rank].machine.name},"
+
+    def _count_share(self) -> None:
+        shares = self._host.shares[self.share] if self._host.shares else ()
+        self.count_devices(sum(len(share["devices"]) for share in shares))
+
+
+async def _end(machine: Machine, scratch: str) -> str:
+    try:
+        return str(await machine.call("exited", scratch=scratch))
+    except EngineError:
+        return _OUT_OF_REACH

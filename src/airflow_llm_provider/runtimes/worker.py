@@ -9,7 +9,8 @@ from airflow_llm_provider.models.stored import StoredModel
 from airflow_llm_provider.models.weights import is_hub_name, is_stored
 from airflow_llm_provider.runtimes.base import WORKER, Deployment
 from airflow_llm_provider.runtimes.engine_log import EngineLog
-from airflow_llm_provider.runtimes.launched import Host, LaunchedReplica, Machine, replica_names
+from airflow_llm_provider.runtimes.host import Host, Machine
+from airflow_llm_provider.runtimes.launched import LaunchedReplica, replica_names
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.launcher import Launcher
 from airflow_llm_provider.runtimes.replica import Replica
@@ -21,12 +22,14 @@ from airflow_llm_provider.threads import off_loop
 async def worker_replicas(deployment: Deployment, installation: Installation) -> AsyncIterator[Sequence[Replica]]:
     async with contextlib.AsyncExitStack() as held:
         worker = _Worker(deployment, installation, held)
-        await worker.prepare(worker)
+        await worker.prepare([worker])
         names = replica_names(deployment.engine.kind, len(worker.shares))
         yield [_WorkerReplica(name, worker, share) for share, name in enumerate(names)]
 
 
 class _Worker(Host):
+    name = WORKER
+
     def __init__(self, deployment: Deployment, installation: Installation, held: contextlib.AsyncExitStack) -> None:
         super().__init__(deployment, installation, deployment.engine.replicas)
         self.logs: dict[str, EngineLog] = {}
@@ -57,5 +60,5 @@ class _Worker(Host):
 class _WorkerReplica(LaunchedReplica):
     _host: _Worker
 
-    async def machine(self) -> Machine:
-        return self._host
+    async def machines(self) -> Sequence[Machine]:
+        return [self._host]

@@ -154,4 +154,4 @@ class Kubernetes:
 
     def places(self):
         """The names of all that tasks have made, as one text."""
-        return self.kubectl("get", "jobs,pods,secrets", "--all-namespaces", "--output", "name")
+        return self.kubectl("get", "jobs,pods,secrets,networkpolicies", "--all-namespaces", "--output", "name")

@@ -1,4 +1,7 @@
-"""A Slurm cluster of one node, whose login node also serves as a GPU box. Its GPUs are stand-ins."""
+"""A Slurm cluster of two nodes, each with its own network and an sshd, which also serve as GPU boxes.
+
+The GPUs are stand-ins. Only the partition `pair` has the second node.
+"""
 
 import contextlib
 import os
@@ -12,12 +15,14 @@ from tests.support.real import VENVS
 
 #: The sshd forwards no ports for logins at this one.
 CLOSED_PORT = 2222
+SECOND_NODE = "192.0.2.254"
 SLURM = f"""
 ClusterName=test
 SlurmctldHost=localhost({NODE})
 SlurmUser=root
 StateSaveLocation={{folder}}/state
-SlurmdSpoolDir={{folder}}/spool
+SlurmdSpoolDir={{folder}}/spool/%n
+SlurmdPidFile=/run/%n.pid
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ProctrackType=proctrack/linuxproc
@@ -30,15 +35,17 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 GresTypes=gpu
 NodeName=node-1 NodeAddr={NODE} CPUs=16 Gres=gpu:8
-PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 PriorityTier=1
-PartitionName=long Nodes=ALL PriorityTier=1
-PartitionName=slow Nodes=ALL PriorityTier=1
+NodeName=node-2 NodeAddr={SECOND_NODE} CPUs=16 Gres=gpu:8
+PartitionName=pair Nodes=ALL PriorityTier=1
+PartitionName=gpu Nodes=node-1 Default=YES MaxTime=60 PriorityTier=1
+PartitionName=long Nodes=node-1 PriorityTier=1
+PartitionName=slow Nodes=node-1 PriorityTier=1
 Prolog={{folder}}/prolog
-PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=urgent Nodes=node-1 PriorityTier=2
 """
 # Logins get an empty home, so that they neither read nor write the machine's.
 SSHD = f"""
-ListenAddress {NODE}
+ListenAddress {{address}}
 Port 22
 Port {CLOSED_PORT}
 HostKey {{folder}}/host
@@ -47,7 +54,7 @@ AuthorizedKeysFile {{folder}}/user.pub
 StrictModes no
 PasswordAuthentication no
 MaxStartups 100
-SetEnv HOME={{folder}}/home LD_LIBRARY_PATH={{folder}} FAKE_GPUS=aa
+SetEnv HOME={{folder}}/home LD_LIBRARY_PATH={{folder}} FAKE_GPUS=aa FAKE_HOST={{address}}
 Match LocalPort {CLOSED_PORT}
     AllowTcpForwarding no
 """
@@ -60,7 +67,8 @@ def _configure(folder):
     (folder / "prolog").write_text('#!/bin/sh\n[ "$SLURM_JOB_PARTITION" != slow ] || /bin/sleep 12\n')
     (folder / "prolog").chmod(0o755)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/tty[0-7]\n")
-    (folder / "sshd.conf").write_text(SSHD.format(folder=folder))
+    for number, address in enumerate((NODE, SECOND_NODE), 1):
+        (folder / f"sshd-{number}.conf").write_text(SSHD.format(folder=folder, address=address))
     (folder / "munge.key").write_bytes(os.urandom(1024))
     for name in ("host", "user"):
         key = asyncssh.generate_private_key("ssh-ed25519")
@@ -83,6 +91,7 @@ class Slurm:
         self.enter = enter
         extra = {"private_key": (folder / "user").read_text(), "host_key": (folder / "host.pub").read_text()}
         self.login = {"conn_type": "ssh", "host": NODE, "login": "root", "extra": extra}
+        self.second_login = self.login | {"host": SECOND_NODE}
 
     def run(self, script):
         return shell(script, self.enter)
@@ -105,4 +114,4 @@ class GpuBox:
 
     def places(self):
         """The agents' folders. Another test process may have some too."""
-        return " ".join(path.name for path in Path("/tmp").glob("airflow-llm-" + "[0-9a-f]" * 12))
+        return " ".join(path.name for path in Path("/tmp").glob("airflow-llm-" + "[0-9a-f]" * 12 + "*"))

@@ -1,6 +1,6 @@
 /* Stands in for libnvidia-ml.so.1. FAKE_GPUS has a letter for each GPU: "m" for one in MIG mode with two slices,
  * "s" for one with a single slice, "x" for one that is lost, and any other for a model of that name.
- * "!" alone is a driver of the wrong version. */
+ * "!" alone is a driver of the wrong version. FAKE_HOST tells one machine's GPUs from another's. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +28,7 @@ int nvmlDeviceGetName(long handle, char *name, unsigned size) {
 
 int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
     if (handle > 100) snprintf(uuid, size, "MIG-%d%ld-ab", number(handle), handle / 100 - 1);
-    else snprintf(uuid, size, "GPU-%d-ab", number(handle));
+    else snprintf(uuid, size, "GPU-%d-%s", number(handle), getenv("FAKE_HOST") ?: "ab");
     return OK;
 }
 

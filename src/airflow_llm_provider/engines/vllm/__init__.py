@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from airflow_llm_provider.engines.base import CHANGES_ANSWERS, Engine, flag_value, flags, refuse_further_devices
-from airflow_llm_provider.engines.machines import refuse_other_machines
+from airflow_llm_provider.engines.machines import patience_of, refuse_other_machines, refuse_own_layout
 from airflow_llm_provider.engines.vllm.client import VLLMClient
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.models.files import ModelFiles
@@ -55,6 +55,7 @@ class VLLM(Engine):
     install_hint = "pip install vllm (vllm-tpu on a TPU)"
     takes_api_key = True
     splits_heads = True
+    spans_machines = True
     takes_token_ids = True
     reserved_flags: ClassVar[Mapping[str, str | None]] = {
         **Engine.reserved_flags,
@@ -108,21 +109,33 @@ class VLLM(Engine):
         }
         adapters = [f"{name}={path}" for name, path in self.adapters.items()]
         lora = ["--enable-lora", "--lora-modules", *adapters] if adapters else []
+        # Its processes talk over further ports, which these keep on loopback.
+        network: dict[str, str | None] = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        if peers := placement.peers:
+            patience = patience_of(self)
+            network = {"VLLM_HOST_IP": peers.address, "VLLM_ENGINE_READY_TIMEOUT_S": str(patience), **peers.variables}
+            options |= {
+                "--distributed-executor-backend": "mp",
+                "--pipeline-parallel-size": self.nodes,
+                "--nnodes": self.nodes,
+                "--node-rank": peers.rank,
+                "--master-addr": peers.head_address,
+                "--master-port": peers.head_port,
+                "--distributed-timeout-seconds": patience,
+                "--cpu-distributed-timeout-seconds": patience,
+                "--headless": peers.rank > 0,
+            }
         return Launch(
             program=["vllm"],
             args=["serve", placement.model, *flags(options), *lora, *self.args],
-            env={
-                "VLLM_API_KEY": placement.api_key,
-                "VLLM_NO_USAGE_STATS": "1",
-                # Its processes talk over further ports, which these keep on loopback.
-                "VLLM_HOST_IP": "127.0.0.1",
-                "GLOO_SOCKET_IFNAME": "lo",
-            },
+            env={"VLLM_API_KEY": placement.api_key, "VLLM_NO_USAGE_STATS": "1", **network},
         )
 
     def check_launch(self, command: Sequence[str] | None) -> None:
         on_ray = flag_value(self.args, "--distributed-executor-backend", "--data-parallel-backend", "-dpb") == "ray"
         refuse_other_machines(self.args, {"-n": "1", "-r": "0", "--headless": None})
+        refuse_own_layout(self, "-n", "-r", "--master-addr", "--master-port", "-pp", "--pipeline-parallel-size")
+        refuse_own_layout(self, "--distributed-executor-backend", "--data-parallel-backend", "-dpb")
         if not on_ray:  # A Ray cluster that is running already has the further devices.
             refuse_further_devices(self.args, "-pp", "--pipeline-parallel-size", "-dp", "--data-parallel-size")
             refuse_further_devices(self.args, "-pcp", "--prefill-context-parallel-size")

@@ -21,11 +21,13 @@ from typing import Any
 from airflow_llm_provider.models.cache import cached
 from airflow_llm_provider.models.signed import SignedModel
 from airflow_llm_provider.runtimes.far.link import Link
+from airflow_llm_provider.runtimes.far.peers import Door
 from airflow_llm_provider.runtimes.far.tls import Secured, pinned
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.launcher import Launcher
 from airflow_llm_provider.runtimes.local.state import HOST
-from airflow_llm_provider.threads import first_of
+from airflow_llm_provider.runtimes.local.traces import clear, what_is_left
+from airflow_llm_provider.threads import first_of, off_loop
 
 # GKE mounts the GPU's driver here, and leaves it to the image to look.
 _DRIVER = "/usr/local/nvidia/lib64"
@@ -85,6 +87,10 @@ class Agent:
         self._settings = settings
         self._held = contextlib.AsyncExitStack()
         self._handlers: dict[str, Any] = {"install": self.install, "fetch": self.fetch, "idle": asyncio.Event().wait}
+        door = Door()
+        self._handlers |= {"open_door": door.open, "knock": door.knock, "close_door": door.close, "ping": bool}
+        self._handlers["what_is_left"] = lambda traces: off_loop(what_is_left, traces)
+        self._handlers["clear"] = lambda traces: off_loop(clear, traces)
         self._link = Link(self._handlers, as_agent=True)
         self._launcher: Launcher | None = None
         self._context = pinned(settings["own"], settings["theirs"], as_agent=True)

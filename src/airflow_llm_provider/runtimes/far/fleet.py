@@ -49,7 +49,7 @@ class Fleet:
             tenancy = self.tenancy("hashing", site)
             while True:  # The tenancy raises once it has lost too many places.
                 with contextlib.suppress(LinkClosed):
-                    return await (await tenancy.place()).call("hash_files", paths=[*paths])
+                    return await (await tenancy.place()).nodes[0].call("hash_files", paths=[*paths])
 
         async def on_all() -> list[Any]:
             async with self:
@@ -69,7 +69,9 @@ class Fleet:
 
         def new_place() -> Place:
             place = Place(site, self._orphan_timeout, handlers)
-            place.link.tell("install", installation=vars(self.installation), task=task)
+            installation = vars(self.installation) | {"has_peers": site.nodes > 1}
+            for node in place.nodes:
+                node.link.tell("install", installation=installation, task=task)
             return place
 
         self.tenancies.append(Tenancy(name, new_place, self._remover, self.pending_timeout, self.tenancies))

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = "airflow_llm_provider"
+#: A variable with a node's rank. That is added to its agent's port and folder, so that nodes may share a machine.
+RANK = "AIRFLOW_LLM_RANK"
 #: The modules that travel as they are. They may import only each other and the standard library.
 MODULES = (
     "errors",
@@ -20,6 +22,7 @@ MODULES = (
     "models/signed",
     "runtimes/far/agent",
     "runtimes/far/link",
+    "runtimes/far/peers",
     "runtimes/far/tls",
     "runtimes/local/containers",
     "runtimes/local/daemon",
@@ -32,6 +35,7 @@ MODULES = (
     "runtimes/local/mounts",
     "runtimes/local/processes",
     "runtimes/local/state",
+    "runtimes/local/traces",
 )
 
 # An older Python can read this much too, and so can say what is wrong.
@@ -42,6 +46,9 @@ if sys.version_info < (3, 10):
     sys.exit({too_old})
 typing.Self = getattr(typing, "Self", typing.Any)
 settings = json.loads({settings!r})
+rank = int(os.environ.pop("{rank}", 0))
+if rank:
+    settings.update(port=settings["port"] + rank, folder="%s-%d" % (settings["folder"], rank))
 os.mkdir(settings["folder"], 0o700)
 try:
     for name, source in json.loads(zlib.decompress(base64.b64decode({files!r}))).items():
@@ -61,7 +68,7 @@ TRY_AGAIN, TOO_OLD = os.EX_TEMPFAIL, os.EX_CONFIG
 
 def agent_program(settings: Mapping[str, Any], *, finds_gpus: bool = False) -> str:
     """Return the program. It holds the agent's key, so keep it off any command line."""
-    return _LOADER.format(too_old=TOO_OLD, settings=json.dumps(settings), files=_packed(finds_gpus))
+    return _LOADER.format(too_old=TOO_OLD, rank=RANK, settings=json.dumps(settings), files=_packed(finds_gpus))
 
 
 @functools.cache

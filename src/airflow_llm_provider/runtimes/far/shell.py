@@ -58,9 +58,12 @@ def with_input(command: str, text: str, mark: str) -> str:
     return f"{command} <<'{mark}'\n{text.rstrip()}\n{mark}\n"
 
 
-def python_script(program: str, venv: str | None) -> str:
-    """Return a script that runs the program with the venv's Python, if it has one, or else with the machine's own."""
-    script = with_input("exec python3 -I -S -", program, "END_OF_PYTHON")
+def python_script(program: str, venv: str | None, through: str = "") -> str:
+    """Return a script that runs the program with the venv's Python, if it has one, or else with the machine's own.
+
+    :param through: The words that come before Python's.
+    """
+    script = with_input(f"exec {through} python3 -I -S -", program, "END_OF_PYTHON")
     if not venv:
         return script
     folder = f'"$HOME"/{shlex.quote(venv[2:])}' if venv.startswith("~/") else shlex.quote(venv)

@@ -5,7 +5,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
@@ -28,23 +28,39 @@ class Full(Unreachable):
     """The site takes no further request for a place until others have ended."""
 
 
+class Partial(EngineError):
+    """The site has had room for only some of a place's nodes, for too long."""
+
+
 class Forbidden(Unreachable):
     """The last of a place's routes is closed to this task."""
 
 
 @dataclass(frozen=True)
+class Whereabouts:
+    """Where one node of a place runs."""
+
+    #: The machine, by the name under which its site knows it.
+    machine: str
+    #: The name or address by which the site's other machines know the node.
+    address: str
+    #: The best first, each under the words that describe it, such as "through the API server".
+    routes: Mapping[str, Route]
+
+
+@dataclass(frozen=True)
 class Waiting:
     reason: str
-    #: Whether it has its accelerators already, as a pod does while its image is pulled.
-    holding: bool = False
+    #: How many of its nodes have their accelerators already, as a pod does while its image is pulled.
+    holding: int = 0
+    #: Those of its nodes that run already, by their ranks.
+    running: Mapping[int, Whereabouts] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Running:
-    #: Such as "on the node gpu-1".
-    where: str
-    #: The best first, each under the words that describe it, such as "through the API server".
-    routes: Mapping[str, Route]
+    #: All its nodes, by their ranks.
+    running: Mapping[int, Whereabouts]
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,8 @@ class Site(ABC):
     folder: ClassVar[str] = "/tmp"
     #: The agent's port, where each place has a network of its own.
     port: int | None = None
+    #: How many machines each place has. They are granted, lost and given back together.
+    nodes = 1
 
     async def check(self) -> None:  # noqa: B027
         """Refuse what can never work, such as a missing permission."""
@@ -80,15 +98,22 @@ class Site(ABC):
 
     @abstractmethod
     async def submit(self, name: str, program: str, port: int) -> str:
-        """Ask for a place that runs the Python program, and return what the log is to call it."""
+        """Ask for a place that runs the Python program on each node, and return what the log is to call it."""
 
     @abstractmethod
     async def status(self, name: str) -> Waiting | Running | Ended:
         """Say how the place is doing, or raise if it can never run."""
 
+    async def refuse_open(self, node: Whereabouts, address: str, port: int) -> None:  # noqa: B027
+        """Refuse a place whose port for other nodes was to be closed to everyone else, and isn't."""
+
     @abstractmethod
     async def remove(self, name: str) -> None:
         """Remove the place, if it exists, and return once it is gone. This needs nothing from ``submit``."""
+
+    @abstractmethod
+    async def remains(self, name: str) -> bool:
+        """Say whether anything of the place is left. This needs nothing from ``submit``."""
 
     async def close(self) -> None:  # noqa: B027
         """Close the site's connections."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.runtimes.far.place import Place
 from airflow_llm_provider.runtimes.far.remover import Remover
-from airflow_llm_provider.runtimes.far.site import Ended, Full, Running, Unreachable, Waiting
+from airflow_llm_provider.runtimes.far.site import Ended, Full, Partial, Running, Unreachable, Waiting
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,8 @@ _MOST_LOSSES, _SOON, _MOST_UNANSWERED = 10, 600, 3
 _ADVICE = "Finished rows are kept. Run it where it is preempted less often."
 # A misspelt address shouldn't take all of pending_timeout.
 _UNREACHABLE_SECONDS = 10
+# An autoscaler removes a node that has been idle for ten minutes.
+_LONGEST_PAUSE = 400
 
 
 class Tenancy:
@@ -36,8 +39,8 @@ class Tenancy:
         others: Sequence[Tenancy],
     ) -> None:
         self.name = name
-        #: These are told whether a place is held, and so paid for, whenever that may have changed.
-        self.on_holding: list[Callable[[bool], None]] = []
+        #: These are told how many nodes are held, and so paid for, whenever that may have changed.
+        self.on_holding: list[Callable[[int], None]] = []
         self._new_place, self._remover, self._pending_timeout, self._others = (
             new_place,
             remover,
@@ -48,7 +51,7 @@ class Tenancy:
         self._linked: asyncio.Future[Place] | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._living: asyncio.Task[None] | None = None
-        self._losses = self._unanswered = 0
+        self._losses = self._unanswered = self._partials = 0
         #: How the last place was lost, and why there is to be no other.
         self._loss = self._refusal = ""
         self._known = self._working = False
@@ -103,7 +106,10 @@ class Tenancy:
                 if self._loss:
                     log.warning("%s starts again elsewhere, since %s.", self.name, self._loss)
                     self._loss = ""
-                await self._try(self._new_place(), linked)
+                try:
+                    await self._try(place := self._new_place(), linked)
+                except Partial as partial:
+                    await self._stand_back(place, str(partial).rstrip("."))
         except Exception as error:
             if linked.done():
                 log.warning("%s has lost its place. %s", self.name, error)
@@ -119,7 +125,7 @@ class Tenancy:
             self._known = True
             log.info("Asked for %s, for %s.", place.title, self.name)
             status = await place.wait(self.waiting)
-            ended = await self._work(place, status, linked) if isinstance(status, Running) else status
+            ended = await self._work(place, linked) if isinstance(status, Running) else status
             if not (ended.preempted or linked.done()):
                 raise EngineError(f"{self.name} never started: {place.title} {ended.reason}.")
             self._count(place, ended, ran=isinstance(status, Running))
@@ -129,10 +135,19 @@ class Tenancy:
             await asyncio.sleep(min(1 + (time.monotonic() - self._waiting_since) / 10, 30))
         finally:
             self._working = False
-            self._hold(False)
-            place.ended = place.ended or Ended("was given back", preempted=True)
-            place.link.close()
+            self._hold(0)
+            place.close()
             self._keep(asyncio.create_task(self._remove(place, submitting)))
+
+    async def _stand_back(self, place: Place, reason: str) -> None:
+        """Pause for a random time, so that two groups which each had a part don't block each other again."""
+        self._partials += 1
+        pause = min(place.orphan_timeout * 2 ** min(self._partials, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        log.info("%s gives %s back, and asks again in %.0f s, since %s.", self.name, place.title, pause, reason)
+        until, self._said = time.monotonic() + pause, reason
+        while time.monotonic() < until:
+            self.waiting(Waiting(reason))
+            await asyncio.sleep(0.5)
 
     def _count(self, place: Place, ended: Ended, ran: bool) -> None:
         self._loss = f"{place.title} {ended.reason}"
@@ -145,14 +160,14 @@ class Tenancy:
         elif self._losses >= _MOST_LOSSES:
             self._refusal = f"That makes {_MOST_LOSSES} in a row, each within {_SOON // 60} minutes of work. {_ADVICE}"
 
-    def _work(self, place: Place, running: Running, linked: asyncio.Future[Place]) -> Awaitable[Ended]:
+    def _work(self, place: Place, linked: asyncio.Future[Place]) -> Awaitable[Ended]:
         def reached(way: str) -> None:
-            log.info("%s runs %s, and is reached %s.", self.name, running.where, way)
-            self._place, self._working = place, True
+            log.info("%s runs %s, and is reached %s.", self.name, place.where, way)
+            self._place, self._working, self._partials = place, True, 0
             linked.set_result(place)
 
-        self._hold(True)
-        return place.hold(running, reached, self.waiting)
+        self._hold(len(place.nodes))
+        return place.hold(reached, self.waiting)
 
     async def _remove(self, place: Place, submitting: asyncio.Task[None]) -> None:
         """Remove a place, but not before the request for it has ended. What fails here is left to the remover."""
@@ -166,9 +181,9 @@ class Tenancy:
                 return
         self._remover.forget(place.name)
 
-    def _hold(self, holding: bool) -> None:
+    def _hold(self, nodes: int) -> None:
         for tell in self.on_holding:
-            tell(holding)
+            tell(nodes)
 
     def _keep(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)

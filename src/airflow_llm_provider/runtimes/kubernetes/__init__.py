@@ -1,16 +1,28 @@
 """The ``Kubernetes`` runtime, which runs each replica as a Job."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
-from airflow_llm_provider.runtimes.base import Deployment, Runtime, Servable, describe_command, refuse_exposed
+from airflow_llm_provider.runtimes.base import (
+    NO_TPU_NODES,
+    Deployment,
+    Runtime,
+    Servable,
+    describe_command,
+    refuse_exposed,
+)
 from airflow_llm_provider.runtimes.far import FarRuntime
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.types import Accelerator
+
+if TYPE_CHECKING:
+    from airflow_llm_provider.runtimes.far.fleet import Fleet
 
 
 @dataclass(kw_only=True)
@@ -48,14 +60,20 @@ class Kubernetes(FarRuntime):
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
         from airflow_llm_provider.runtimes.far.replica import far_replicas
-        from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for
+
+        return far_replicas(deployment, self.fleet_for(deployment), self.accelerator)
+
+    def fleet_for(self, deployment: Deployment, only_on: str | None = None) -> Fleet:
+        from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pin, pod_for
         from airflow_llm_provider.runtimes.kubernetes.site import Cluster
 
-        pod = pod_for(self, deployment.engine)
+        pod = pod_for(self, engine := deployment.engine)
         login = deployment.logins[self.kubernetes_conn_id] if self.kubernetes_conn_id else None
-        cluster = Cluster(login, self.namespace, pod, self.env)
-        installation = Installation(image=image_of(pod), command=self.command, env=self.env)
-        return far_replicas(deployment, self.fleet([cluster], installation), self.accelerator)
+        if only_on:
+            cluster = Cluster(login, self.namespace, pin(pod, only_on), self.env)
+        else:
+            cluster = Cluster(login, self.namespace, pod, self.env, engine.nodes, self._closes(engine))
+        return self.fleet([cluster], Installation(image=image_of(pod), command=self.command, env=self.env))
 
     def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
         from airflow_llm_provider.runtimes.kubernetes.manifest import pod_for, without_accelerators
@@ -77,13 +95,24 @@ class Kubernetes(FarRuntime):
             )
         pod_for(self, engine)
 
+    def check_nodes(self, engine: Servable) -> None:
+        from airflow_llm_provider.runtimes.kubernetes.manifest import pod_for
+
+        if self.accelerator == "tpu":
+            raise InvalidJob(NO_TPU_NODES)
+        if pod_for(self, engine)["spec"].get("hostNetwork") and not self.trusted_network:
+            raise InvalidJob(
+                "With hostNetwork, no NetworkPolicy can close the ports on which the engine's nodes talk without a "
+                "key. Leave it out of pod_template. If a firewall closes them, give the runtime trusted_network=True."
+            )
+
     def describe(self, deployment: Deployment) -> str:
         from airflow_llm_provider.runtimes.kubernetes.manifest import image_of, pod_for, show
 
         refuse_exposed(engine := deployment.engine, self.trusted_network)
         pod = pod_for(self, engine)
         command = describe_command(engine, self.command, f"in {engine.replicas} Job(s) like this", image_of(pod))
-        return f"{command}\n{show(pod, self.namespace)}"
+        return f"{command}\n{show(pod, self.namespace, engine.nodes, self._closes(engine))}"
 
     def program(self) -> dict[str, Any]:
         from airflow_llm_provider.runtimes.kubernetes.manifest import plain
@@ -97,3 +126,7 @@ class Kubernetes(FarRuntime):
 
         pod = self.pod_template and without_values(plain(self.pod_template))
         return super().to_dict() | {"tolerations": plain(self.tolerations), "pod_template": pod}
+
+    def _closes(self, engine: Servable) -> bool:
+        """Say whether the engine has ports that a NetworkPolicy must close."""
+        return engine.nodes > 1 and not self.trusted_network

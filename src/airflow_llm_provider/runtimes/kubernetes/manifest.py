@@ -1,4 +1,4 @@
-"""The pod, Job and Secret of one replica, as the mappings that the API server takes."""
+"""The pod, Job, Secret and NetworkPolicy of one replica, as the mappings that the API server takes."""
 
 import copy
 import os
@@ -127,6 +127,14 @@ def without_accelerators(pod: Manifest) -> Manifest:
     return pod
 
 
+def pin(pod: Manifest, node: str) -> Manifest:
+    """Keep the pod to one node, while the scheduler still sees that it fits there."""
+    terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    pod["spec"]["affinity"] = {"nodeAffinity": required}
+    return pod
+
+
 def ask_for_disk(pod: Manifest, folder: str, size: int) -> None:
     """Request room for a model that is fetched into this folder, unless that is on a volume of another kind."""
     (container,), volumes = pod["spec"]["containers"], {one["name"]: one for one in pod["spec"]["volumes"]}
@@ -151,13 +159,16 @@ def image_of(pod: Manifest) -> str:
     return str(pod["spec"]["containers"][0]["image"])
 
 
-def job(name: str, pod: Manifest, port: int) -> Manifest:
+def job(name: str, pod: Manifest, port: int, nodes: int = 1) -> Manifest:
     pod = copy.deepcopy(pod)
     container = pod["spec"]["containers"][0]
     container["command"] = ["python3", "-I", "-S", "-c", _RUN]
     source = {"secretKeyRef": {"name": name, "key": "agent", "optional": True}}
     container["env"].append({"name": "AIRFLOW_LLM_AGENT", "valueFrom": source})
     container["startupProbe"] = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 300}
+    if nodes > 1 and pod["spec"].get("hostNetwork"):  # This keeps two of them off one machine, and its port.
+        container.setdefault("ports", []).append({"containerPort": port, "hostPort": port})
+    group = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes} if nodes > 1 else {}
     pod["metadata"]["labels"] |= {LABEL: name, "app.kubernetes.io/managed-by": "airflow-llm-provider"}
     task = {word: os.environ.get(f"AIRFLOW_CTX_{word.upper()}_ID") for word in ("dag", "task", "dag_run")}
     pod["metadata"]["annotations"] |= {f"airflow-llm/{word}": value for word, value in task.items() if value}
@@ -166,19 +177,33 @@ def job(name: str, pod: Manifest, port: int) -> Manifest:
         "kind": "Job",
         "metadata": {"name": name, **copy.deepcopy(pod["metadata"])},
         # The task replaces a lost pod itself. A pod that the cluster made again could outlive the task.
-        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 15, "template": pod},
+        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 15, **group, "template": pod},
     }
 
 
 def secret(made: Manifest, program: str) -> Manifest:
-    """The Secret belongs to the Job, and so goes with it."""
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": _owned_by(made), "stringData": {"agent": program}}
+
+
+def network_policy(made: Manifest, port: int) -> Manifest:
+    """Admit the Job's own pods on every port, and others only to the agent, which answers nobody but its task."""
+    ours = {"matchLabels": {LABEL: made["metadata"]["name"]}}
+    ingress = [{"from": [{"podSelector": ours}]}, {"ports": [{"protocol": "TCP", "port": port}]}]
+    spec = {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": ingress}
+    return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": _owned_by(made), "spec": spec}
+
+
+def _owned_by(made: Manifest) -> Manifest:
+    """What belongs to the Job goes with it."""
     name, uid = made["metadata"]["name"], made["metadata"]["uid"]
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
-    metadata = {"name": name, "labels": {LABEL: name}, "ownerReferences": [owner]}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"agent": program}}
+    return {"name": name, "labels": {LABEL: name}, "ownerReferences": [owner]}
 
 
-def show(pod: Manifest, namespace: str | None) -> str:
-    shown = job("airflow-llm-NAME", pod, PORT)
-    shown["metadata"] |= {"namespace": namespace} if namespace else {}
-    return yaml.safe_dump(without_values(shown), sort_keys=False, width=120).rstrip()
+def show(pod: Manifest, namespace: str | None, nodes: int, with_policy: bool) -> str:
+    shown = [job(name := "airflow-llm-NAME", pod, PORT, nodes)]
+    if with_policy:
+        shown.append(network_policy({"metadata": {"name": name, "uid": "UID"}}, PORT))
+    for one in shown:
+        one["metadata"] |= {"namespace": namespace} if namespace else {}
+    return yaml.safe_dump_all(without_values(shown), sort_keys=False, width=120).rstrip()

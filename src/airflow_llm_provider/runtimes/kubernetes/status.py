@@ -26,8 +26,8 @@ _QUOTA = re.compile(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\
 _NO_PYTHON = re.compile(r"python3.*(executable file not found|no such file)")
 
 
-def without_pod(job: Manifest, events: Sequence[Manifest]) -> Waiting | Ended:
-    """Explain a Job that has no pod."""
+def without_pod(job: Manifest, events: Sequence[Manifest], nodes: int = 1) -> Waiting | Ended:
+    """Explain a Job that lacks a pod."""
     if job.get("status", {}).get("failed") or _condition(job, "Failed") or _condition(job, "FailureTarget"):
         return Ended("lost its pod, which was deleted or evicted", preempted=True)
     if job["spec"].get("suspend"):
@@ -36,8 +36,9 @@ def without_pod(job: Manifest, events: Sequence[Manifest]) -> Waiting | Ended:
         return Waiting("its Job has no pod yet")
     if quota := _QUOTA.search(refusal):
         asked, limits = (dict(pair.split("=") for pair in part.split(",")) for part in quota.groups())
-        if any(parse_quantity(asked[name]) > parse_quantity(limits[name]) for name in asked.keys() & limits.keys()):
-            raise InvalidJob(f"The pod alone is above the namespace's quota. Ask for less, or raise it. {refusal}")
+        if any(nodes * parse_quantity(asked[it]) > parse_quantity(limits[it]) for it in asked.keys() & limits.keys()):
+            what = "The pod alone is" if nodes == 1 else f"One replica's {nodes} pods are"
+            raise InvalidJob(f"{what} above the namespace's quota. Ask for less, or raise it. {refusal}")
     elif re.search("is forbidden|is invalid|denied the request", refusal) and not _MAY_PASS.search(refusal):
         raise InvalidJob(f"The cluster refuses the engine's pod. Change the runtime's options to suit. {refusal}")
     return Waiting(refusal)
@@ -103,11 +104,11 @@ def pending(pod: Manifest, events: Sequence[Manifest]) -> Waiting:
                 raise EngineError(
                     f"{said} Check its name and tag. A private one needs imagePullSecrets in pod_template."
                 )
-            return Waiting(said, holding=True)
+            return Waiting(said, holding=1)
         if reason.startswith("CreateContainer") and not _MAY_PASS.search(message):
             raise EngineError(f"The container {container['name']} can't be made: {message}. Check pod_template.")
     slow = [event for event in events if re.match("Pulling|Failed(?!Scheduling)", event.get("reason", ""))]
-    return Waiting(f"its pod is starting on the node {node}. {_latest(slow)}".strip(), holding=True)
+    return Waiting(f"its pod is starting on the node {node}. {_latest(slow)}".strip(), holding=1)
 
 
 def container_of(pod: Manifest) -> Manifest:

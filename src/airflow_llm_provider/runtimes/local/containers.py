@@ -37,8 +37,8 @@ class Containers:
 
     @property
     def host(self) -> str:
-        """A container has a network of its own, unless it joins that of the task's container."""
-        return HOST if self._daemon.own_container else "0.0.0.0"
+        """A container has a network of its own, unless it joins that of its machine or of the task's container."""
+        return HOST if self._daemon.own_container or self._installation.has_peers else "0.0.0.0"
 
     def hash_files(self, path: str) -> dict[str, str] | None:
         """Hash what the container will have at this path, or return None if that can't be seen from here."""
@@ -82,7 +82,7 @@ class Containers:
         scratch: str,
         ports: Sequence[int],
     ) -> Command:
-        name = f"airflow-llm-{Path(scratch).name}"
+        name = container_name(scratch)
         given = {variable: value for variable, value in {**self._env, **env}.items() if value is not None}
         words = ["--rm", "--init", "--name", name, "--label", f"airflow-llm.task={this_task()}"]
         # The scratch folder is not the machine's, since the guardian couldn't remove what root wrote there.
@@ -94,6 +94,8 @@ class Containers:
             words.append("--privileged")
         if own := self._daemon.own_container:  # The guardian dies with that container, and now so does the engine.
             words += [f"--{namespace}=container:{own['Id']}" for namespace in ("network", "pid")]
+        elif self._installation.has_peers:  # Nodes talk on ports that are chosen at random.
+            words.append("--network=host")
         else:
             words += [f"--publish={HOST}:{port}:{port}" for port in ports]
         words += [f"--volume={volume}" for volume in self._mounts.volumes]
@@ -134,6 +136,10 @@ class Containers:
         # MaxText's own setting overrides JAX's variable.
         self._mounts.add_cache(folder / "jax", "airflow-llm-jax", Path("/root/jax_cache"))
         return xla_cache(folder)
+
+
+def container_name(scratch: str) -> str:
+    return f"airflow-llm-{Path(scratch).name}"
 
 
 def _fields(fields: Sequence[str]) -> str:

@@ -75,6 +75,9 @@ class Daemon:
             "Check its name and tag. A private registry needs docker_conn_id, with a login that may read it."
         )
 
+    def has_container(self, name: str) -> bool:
+        return bool(self._inspect("container", name))
+
     def removal(self, container: str) -> list[str]:
         """Return the command that removes a container from this daemon, even for a task that knows of another."""
         ours = [f"{name}={os.environ[name]}" for name in _LEAD_TO_IT if name in os.environ]

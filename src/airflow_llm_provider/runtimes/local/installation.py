@@ -25,6 +25,8 @@ class Installation:
     trusted_network: bool = False
     #: Whether the engine is to be started in a container. A pod has an image too, but is a container already.
     in_docker: bool = False
+    #: Whether a replica has other nodes, for which a container needs its machine's own network.
+    has_peers: bool = False
     image: str | None = None
     volumes: Sequence[str] = ()
     shm_size: str = ""

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
-from airflow_llm_provider.runtimes.local.containers import Containers
+from airflow_llm_provider.runtimes.local.containers import Containers, container_name
 from airflow_llm_provider.runtimes.local.devices import Demand, Lease, granted_lease, lease_devices, widest
 from airflow_llm_provider.runtimes.local.guarded import GuardedProcess, new_folder
+from airflow_llm_provider.runtimes.local.guardian import Identity
 from airflow_llm_provider.runtimes.local.hardware import find_hardware
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.processes import Processes
 from airflow_llm_provider.runtimes.local.state import is_free, reserve_ports
+from airflow_llm_provider.runtimes.local.traces import Traces, processes_of, take_traces
 from airflow_llm_provider.threads import off_loop
 
 _LEAST_SHARED_MEMORY = 512 << 20
@@ -41,11 +43,13 @@ class Launcher:
     def __init__(
         self, installation: Installation, machine: str, held: contextlib.AsyncExitStack, output: Callable[..., None]
     ) -> None:
-        self._installation, self._machine, self._held, self._output = installation, machine, held, output
+        self._installation, self._machine, self._output = installation, machine, output
         self._starter = (
             Containers(installation, machine) if installation.in_docker else Processes(installation, machine)
         )
         self._engines: dict[str, _Engine] = {}
+        self._leased = contextlib.AsyncExitStack()
+        held.push_async_callback(self.release)
 
     async def hash_files(self, paths: list[str]) -> dict[str, dict[str, str] | None]:
         return {path: await off_loop(self._starter.hash_files, path) for path in paths}
@@ -77,12 +81,16 @@ class Launcher:
         self._leases: Sequence[Lease] = (
             [granted_lease(self._demand)]
             if self._demand.granted
-            else await self._held.enter_async_context(lease_devices(self._demand, self._hardware))
+            else await self._leased.enter_async_context(lease_devices(self._demand, self._hardware))
         )
         return [
             {"devices": self._starter.device_numbers(lease), "tensor_parallel": lease.tensor_parallel}
             for lease in self._leases
         ]
+
+    async def release(self) -> None:
+        """Give the devices back. ``lease`` may be called again."""
+        await self._leased.aclose()
 
     async def reserve(self, ports: int, fixed_port: int | None) -> dict[str, Any]:
         """Choose an engine's ports and folder."""
@@ -109,6 +117,14 @@ class Launcher:
         engine = self._engines[scratch]
         assert engine.process
         return await off_loop(self._starter.listens, engine.process.pid, scratch, engine.served[0])
+
+    async def traces(self, lease: int, scratch: str | None = None) -> Traces:
+        """Say what an engine holds. Without one, say how its devices are before it starts."""
+        processes, container = set[Identity](), None
+        if scratch and (process := self._engines[scratch].process):
+            processes = await off_loop(processes_of, process.pid, Path(scratch))
+            container = container_name(scratch) if self._installation.in_docker else None
+        return await off_loop(take_traces, self._leases[lease], processes, container)
 
     async def exited(self, scratch: str) -> str:
         """Wait until nothing of the engine is left, and say how it ended."""

@@ -1,12 +1,14 @@
 """The ``Slurm`` runtime, which runs each replica as a batch job."""
 
+from __future__ import annotations
+
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.runtimes.base import Deployment, Servable, describe_command, refuse_exposed
@@ -17,14 +19,18 @@ from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.runtimes.ssh import SSH
 from airflow_llm_provider.types import Accelerator
 
+if TYPE_CHECKING:
+    from airflow_llm_provider.runtimes.far.fleet import Fleet
+
 # With these, the task could lose track of its jobs.
 _RESERVED = re.compile(r"(--(job-name|wrap|array|requeue|wait|clusters?|test-only|nodes)(=|$)|-[JaWMN])")
+_UNEVEN = re.compile(r"-[Gn]|--(gpus|n?tasks(-per-\w+)?)(=|$)")
 _ASKS_FOR_GPUS = re.compile(r"-G|--gpus(-per-\w+)?(=|$)|--gres=.*\bgpu|--gres=none$")
 
 
 @dataclass(kw_only=True)
 class Slurm(FarRuntime):
-    """Run each replica as a Slurm job on one node.
+    """Run each replica as a Slurm job.
 
     :param partition: The partition to submit to.
     :param account: The account to charge.
@@ -50,6 +56,11 @@ class Slurm(FarRuntime):
 
     def replicas(self, deployment: Deployment) -> AbstractAsyncContextManager[Sequence[Replica]]:
         from airflow_llm_provider.runtimes.far.replica import far_replicas
+
+        accelerator: Accelerator = "cpu" if "--gres=none" in self.options else "gpu"
+        return far_replicas(deployment, self.fleet_for(deployment), accelerator)
+
+    def fleet_for(self, deployment: Deployment, only_on: str | None = None) -> Fleet:
         from airflow_llm_provider.runtimes.far.shell import Shell
         from airflow_llm_provider.runtimes.slurm.site import Cluster
 
@@ -59,9 +70,9 @@ class Slurm(FarRuntime):
 
             shell = SshShell(deployment.logins[self.ssh_conn_id])
         installation = Installation(venv=str(self.venv) if self.venv else None, command=self.command, env=self.env)
-        cluster = Cluster(shell, self._flags(deployment.engine), installation.venv)
-        accelerator: Accelerator = "cpu" if "--gres=none" in self.options else "gpu"
-        return far_replicas(deployment, self.fleet([cluster], installation), accelerator)
+        nodes, pinned = (1, [f"--nodelist={only_on}"]) if only_on else (deployment.engine.nodes, [])
+        flags = [*self._flags(deployment.engine, nodes), *pinned]
+        return self.fleet([Cluster(shell, flags, installation.venv, nodes)], installation)
 
     def hash_files(self, deployment: Deployment, paths: Sequence[str]) -> Mapping[str, dict[str, str] | None]:
         """The login node is taken to share the nodes' files. Without ``ssh_conn_id``, that is the worker."""
@@ -85,16 +96,24 @@ class Slurm(FarRuntime):
             if _RESERVED.match(flag):
                 raise InvalidJob(f"Slurm's options hold {flag}, which the provider must decide itself. Leave it out.")
 
+    def check_nodes(self, engine: Servable) -> None:
+        if flag := next(filter(_UNEVEN.match, self.options), None):
+            raise InvalidJob(
+                f"Slurm's options hold {flag}, with which the nodes could get different shares. Ask for what each "
+                "node needs, as with --gres or --cpus-per-task."
+            )
+        super().check_nodes(engine)
+
     def describe(self, deployment: Deployment) -> str:
         refuse_exposed(engine := deployment.engine, self.trusted_network)
         host = deployment.logins[self.ssh_conn_id].host if self.ssh_conn_id else "this worker"
         command = describe_command(engine, self.command, f"in {engine.replicas} job(s), submitted on {host} like this")
-        return f"{command}\n{shlex.join(['sbatch', *self._flags(engine)])}"
+        return f"{command}\n{shlex.join(['sbatch', *self._flags(engine, engine.nodes)])}"
 
-    def _flags(self, engine: Servable) -> list[str]:
+    def _flags(self, engine: Servable, nodes: int) -> list[str]:
         named = {"partition": self.partition, "account": self.account, "time": self.time}
         if not any(map(_ASKS_FOR_GPUS.match, self.options)):
             named["gres"] = f"gpu:{engine.tensor_parallel}"
         # The engine's output goes to the task's log. A job that Slurm queued again could outlive the task.
-        flags = ["--nodes=1", "--ntasks=1", "--output=/dev/null", "--no-requeue"]
+        flags = [f"--nodes={nodes}", f"--ntasks={nodes}", "--output=/dev/null", "--no-requeue"]
         return [*flags, *(f"--{name}={value}" for name, value in named.items() if value), *self.options]

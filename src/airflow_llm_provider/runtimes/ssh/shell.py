@@ -31,7 +31,8 @@ class SshShell(Shell):
             raise InvalidJob(f"{self._who} has the type {login.conn_type!r}, and needs the type 'ssh'.")
         if not login.host:
             raise InvalidJob(f"{self._who} has no host. Put the machine's name or address there.")
-        self.host, self.way = login.host, f"through SSH to {login.host}"
+        self.host = login.host if login.port in (None, 22) else f"{login.host}:{login.port}"
+        self.way = f"through SSH to {self.host}"
         self._connection: asyncssh.SSHClientConnection | None = None
         # An sshd allows ten sessions on a connection.
         self._connecting, self._sessions = asyncio.Lock(), asyncio.Semaphore(4)
@@ -75,7 +76,7 @@ class SshShell(Shell):
 
     async def _log_in(self) -> asyncssh.SSHClientConnection:
         try:
-            return await asyncssh.connect(self.host, **self._options)
+            return await asyncssh.connect(str(self._login.host), **self._options)
         except (asyncssh.HostKeyNotVerifiable, asyncssh.KeyExchangeFailed) as error:
             raise EngineError(
                 f"{self.host} has not proved that it is the right host ({error}). Put its public key, from "

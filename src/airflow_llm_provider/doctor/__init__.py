@@ -1,0 +1,75 @@
+"""Proves on the user's own machines that no engine outlives its task: it starts one, kills the task, and looks."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from airflow_llm_provider.doctor.aftermath import Aftermath
+from airflow_llm_provider.doctor.report import Report
+from airflow_llm_provider.job import Job
+from airflow_llm_provider.runtimes import Deployment
+from airflow_llm_provider.runtimes.local import guardian
+from airflow_llm_provider.threads import off_loop
+from airflow_llm_provider.types import Login, Request
+
+log = logging.getLogger(__name__)
+
+
+async def doctor(jobs: Sequence[Job], logins: Mapping[str, Login], patience: float) -> Report:
+    """Check the first replica of the jobs' engine. Their sources and destinations are not touched.
+
+    :param patience: The seconds after the kill within which everything must be back.
+    """
+    engine, modes = jobs[0].engine, [job.make_mode() for job in jobs]
+    weights = await off_loop(engine.runtime.identify, Deployment(engine, logins))
+    deployment = Deployment(engine, logins, weights, frozenset(job.mode for job in jobs), [it.sampling for it in modes])
+    report = Report(engine)
+    async with _task(deployment, [probe for mode in modes for probe in mode.probes()]) as (task, seen):
+        if "error" in seen:
+            report.add(False, f"The engine didn't answer. {seen['error']}")
+            return report
+        report.engine_version = seen["version"]
+        report.add(True, f"The engine answered a short request, {seen['seconds']:.0f} s after the task began.")
+        if not seen["owned"]:
+            report.add(None, "This runtime starts nothing, so there is nothing that a kill could leave behind.")
+            return report
+        children = await off_loop(guardian.family, set(), task.pid)
+        log.info("Killing the task with SIGKILL.")
+        task.kill()
+        aftermath = Aftermath(deployment, report, time.monotonic(), patience)
+        await off_loop(task.wait)
+    await aftermath.examine(children, seen["place"], seen["nodes"])
+    return report
+
+
+@contextlib.asynccontextmanager
+async def _task(
+    deployment: Deployment, probes: Sequence[Request]
+) -> AsyncIterator[tuple["subprocess.Popen[bytes]", dict[str, Any]]]:
+    """Start the task, and give it with its first word. It gets its secrets through a pipe."""
+    task = subprocess.Popen(  # noqa: ASYNC220
+        [sys.executable, "-P", "-m", f"{__name__}.task"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,
+        bufsize=0,
+    )
+    assert task.stdin
+    assert task.stdout
+    try:
+        await off_loop(pickle.dump, (deployment, probes), task.stdin)
+        said = await off_loop(task.stdout.readline)
+        yield task, json.loads(said) if said else {"error": "Its task failed, as the log above shows."}
+    finally:
+        task.stdin.close()
+        await asyncio.shield(off_loop(task.wait))
+        task.stdout.close()
