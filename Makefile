@@ -9,7 +9,7 @@ export CPU_TORCH := $(if $(PIP_FIND_LINKS),--find-links $(PIP_FIND_LINKS),--torc
 BIN := .venv/bin
 REAL := $(patsubst tests/real/install/%.sh,.venvs/%/.ready,$(wildcard tests/real/install/*.sh))
 
-.PHONY: demo demo-eval test lint test-real clean
+.PHONY: demo demo-eval test lint test-real test-gpu clean
 
 demo: .venv/.ready .venvs/transformers/.ready
 	$(BIN)/python demo/answers.py
@@ -29,6 +29,10 @@ lint: .venv/.ready
 
 test-real: .venv/.ready $(REAL)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadscope --no-loadscope-reorder --durations 25 tests/real
+
+# It installs nothing, since it is for a machine without a network.
+test-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu $(if $(VENV),--venv $(VENV)) $(if $(ON_CPU),--on-cpu)
 
 clean:
 	rm -rf .venv .venvs .demo

@@ -93,8 +93,8 @@ def test_whichever_node_dies_hangs_or_is_taken_away_both_are_replaced_and_no_row
     def case(kind):
         task = start(kind, job={"max_restarts": 2})
         faults = {
-            r"lost its node 2 of 2, on \S+, which was killed by SIGKILL": lambda nodes: nodes[1].kill(),
-            r"lost its node 1 of 2, on \S+, which was killed by SIGKILL": lambda nodes: nodes[0].kill(),
+            r"Its node 2 of 2, on \S+, was killed by SIGKILL": lambda nodes: nodes[1].kill(),
+            r"Its node 1 of 2, on \S+, was killed by SIGKILL": lambda nodes: nodes[0].kill(),
             # An engine's parent is its guardian, whose parent is the agent.
             r"lost its place: .* \(node 2 of 2, on \S+\)": lambda nodes: nodes[1].parent().parent().terminate(),
         }
@@ -112,7 +112,7 @@ def test_whichever_node_dies_hangs_or_is_taken_away_both_are_replaced_and_no_row
 
         task = start(kind, ["SLOW=2"], job={"stall_timeout": 3})
         serving(task, 1)[1].suspend()
-        assert re.search(r"made no progress.*Its node 2 of 2, on \S+, was still running", task.ends_with(0), re.DOTALL)
+        assert re.search(r"made no progress.*Its node 2 of 2, on \S+, had a process that was frozen", task.ends_with(0))
         task.assert_answered(task.prompts)
         wait_until_gone(task)
 

@@ -337,7 +337,7 @@ def test_the_task_links_to_its_report(night):
     assert night.features.settled("first") == ["success"]
     link = wait_for(lambda: night.features.get("/taskInstances/first/links")["extra_links"].get("Report"))
     page = night.airflow.request("GET", link.removeprefix(night.airflow.url))
-    (own,) = night.bench("first").destination.glob("_runs/*/first/_report.html")
+    (own,) = night.bench("first").destination.glob("_runs/*/first/try-1/_report.html")
     assert page == own.read_bytes()
     assert f"The report in Airflow: {link}" in night.features.log("first")
 

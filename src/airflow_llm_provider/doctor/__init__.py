@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
 import pickle
 import subprocess
 import sys
@@ -21,6 +20,9 @@ from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Login, Request
 
 log = logging.getLogger(__name__)
+
+# The task needs our modules' folders. In PYTHONPATH they would reach the engine too, and hide its own packages.
+_TASK = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__}.task import main; main()"
 
 
 async def doctor(jobs: Sequence[Job], logins: Mapping[str, Login], patience: float) -> Report:
@@ -56,10 +58,9 @@ async def _task(
 ) -> AsyncIterator[tuple["subprocess.Popen[bytes]", dict[str, Any]]]:
     """Start the task, and give it with its first word. It gets its secrets through a pipe."""
     task = subprocess.Popen(  # noqa: ASYNC220
-        [sys.executable, "-P", "-m", f"{__name__}.task"],
+        [sys.executable, "-P", "-c", _TASK, *sys.path],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         start_new_session=True,
         bufsize=0,
     )

@@ -53,7 +53,7 @@ async def _until_the_doctor_ends() -> None:
     await off_loop(open(0, "rb", buffering=0, closefd=False).read)  # noqa: SIM115, ASYNC230
 
 
-if __name__ == "__main__":
+def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("airflow_llm_provider").setLevel(logging.INFO)
     try:

@@ -22,7 +22,8 @@ from airflow_llm_provider.types import Endpoint, Peers, Placement
 log = logging.getLogger(__name__)
 
 _OUT_OF_REACH = "went out of reach"
-_NO_FAULT = ("exited with status 0", _OUT_OF_REACH)
+#: How an engine ends when it is told to.
+_STOPPED = "exited with status 0"
 
 
 def _secrets(installation: Installation) -> list[str]:
@@ -59,7 +60,7 @@ class LaunchedReplica(Replica):
         #: What it started last, the head first.
         self.started: list[Started] = []
         self._exit: asyncio.Task[str] | None = None
-        self._first_to_end: Started | None = None
+        self._first_to_end: int | None = None
         self._stopping = False
         self._forwarded = contextlib.ExitStack()
         self._count_share()
@@ -114,13 +115,15 @@ class LaunchedReplica(Replica):
     def log_tail(self) -> str:
         if len(self.started) < 2:
             return "".join(one.log.tail() for one in self.started)
-        # A node that we stopped ends with status 0. One that failed may be reported after one that merely followed it.
-        ends = {rank: one.exit.result() for rank, one in enumerate(self.started) if one.exit.done()}
-        failed = {
-            rank: how for rank, how in ends.items() if how not in _NO_FAULT or self.started[rank] is self._first_to_end
-        }
-        said = failed or dict.fromkeys(range(len(self.started)), "was still running")
-        return "\n".join(f"Its {self._node(rank)} {how}. {self.started[rank].log.tail()}" for rank, how in said.items())
+        ends = [one.exit.result() if one.exit.done() else _STOPPED for one in self.started]
+        # A node that has failed may be reported after one that merely followed it.
+        failed = [rank for rank, how in enumerate(ends) if how not in (_STOPPED, _OUT_OF_REACH)]
+        if self._first_to_end is not None and ends[self._first_to_end] == _STOPPED:
+            failed.append(self._first_to_end)
+        told = {rank: ends[rank] for rank in failed} or dict.fromkeys(range(len(ends)), "showed no fault of its own")
+        return "\n".join(
+            f"Its {self._node(rank)}, {how}. {self.started[rank].log.tail()}" for rank, how in told.items()
+        )
 
     async def _place_on(self, machines: Sequence[Machine]) -> list[Placement]:
         engine, network, api_key = self._host.deployment.engine, self._host.network, secrets.token_hex(24)
@@ -152,12 +155,12 @@ class LaunchedReplica(Replica):
         rank, first = next((rank, one) for rank, one in enumerate(self.started) if one.exit in done)
         if len(self.started) == 1 or self._stopping:
             return first.exit.result()
-        self._first_to_end = first
+        self._first_to_end = rank
         self.terminate()
-        return f"lost its {self._node(rank)} which {first.exit.result()}"
+        return f"lost its {self._node(rank)}"
 
     def _node(self, rank: int) -> str:
-        return f"node {rank + 1} of {len(self.started)}, on {self.started[rank].machine.name},"
+        return f"node {rank + 1} of {len(self.started)}, on {self.started[rank].machine.name}"
 
     def _count_share(self) -> None:
         shares = self._host.shares[self.share] if self._host.shares else ()

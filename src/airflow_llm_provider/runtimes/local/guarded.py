@@ -73,6 +73,10 @@ class GuardedProcess:
     def running(self) -> bool:
         return self._process.returncode is None
 
+    @property
+    def stopping(self) -> bool:
+        return bool(self._process.stdin and self._process.stdin.closed)
+
     async def exited(self) -> str:
         """Wait until nothing of the engine is left, and say how it ended."""
         status = await asyncio.shield(asyncio.wrap_future(self._ended))

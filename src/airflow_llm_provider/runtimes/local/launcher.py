@@ -18,7 +18,7 @@ from airflow_llm_provider.runtimes.local.hardware import find_hardware
 from airflow_llm_provider.runtimes.local.installation import Installation
 from airflow_llm_provider.runtimes.local.processes import Processes
 from airflow_llm_provider.runtimes.local.state import is_free, reserve_ports
-from airflow_llm_provider.runtimes.local.traces import Traces, processes_of, take_traces
+from airflow_llm_provider.runtimes.local.traces import Traces, is_frozen, processes_of, take_traces
 from airflow_llm_provider.threads import off_loop
 
 _LEAST_SHARED_MEMORY = 512 << 20
@@ -30,6 +30,7 @@ class _Engine:
     served: list[int]
     ports: contextlib.ExitStack
     process: GuardedProcess | None = None
+    was_frozen: bool = False
 
 
 class Launcher:
@@ -131,11 +132,15 @@ class Launcher:
         engine = self._engines[scratch]
         how = await engine.process.exited() if engine.process else "was never started"
         engine.ports.close()
-        return how
+        return "had a process that was frozen, or stuck in the kernel or a driver" if engine.was_frozen else how
 
     def stop(self, scratch: str) -> None:
-        if process := self._engines[scratch].process:
-            process.terminate()
+        engine = self._engines[scratch]
+        if engine.process and engine.process.running and not engine.process.stopping:
+            # When a group hangs, this may be the only sign of which node is the cause.
+            engine.was_frozen = self._installation.has_peers and is_frozen(engine.process.pid)
+        if engine.process:
+            engine.process.terminate()
 
     async def close(self) -> None:
         for scratch in self._engines:

@@ -22,6 +22,15 @@ def processes_of(guardian_pid: int, scratch: Path) -> set[guardian.Identity]:
     return guardian.family(own | guardian.marked(scratch))
 
 
+def is_frozen(guardian_pid: int) -> bool:
+    """Say whether a process below this guardian is stopped, or in a wait that nothing can interrupt."""
+    for pid, _ in guardian.family(set(), guardian_pid):
+        with contextlib.suppress(OSError, IndexError):
+            if Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in b"TtD":
+                return True
+    return False
+
+
 def take_traces(lease: Lease, processes: set[guardian.Identity], container: str | None) -> Traces:
     uuids, numbers = {device.uuid for device in lease.devices} - {""}, set(map(str, lease.numbers))
     gpus = _gpus() if lease.accelerator == "gpu" else {}
