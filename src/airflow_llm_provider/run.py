@@ -27,7 +27,7 @@ from airflow_llm_provider.planning.chain import refuse_chains
 from airflow_llm_provider.planning.identity import LoadedModel
 from airflow_llm_provider.planning.joining import check_same_code, identify_as_planned, join_plan
 from airflow_llm_provider.planning.opened import Logins
-from airflow_llm_provider.reporting.outcome import Outcome, summaries_of
+from airflow_llm_provider.reporting.outcome import JobOutcome, summaries_of
 from airflow_llm_provider.reporting.report import RunReport
 from airflow_llm_provider.reporting.summary import Summary, summarise
 from airflow_llm_provider.threads import all_of, off_loop
@@ -77,7 +77,7 @@ async def _run_once(jobs: Sequence[Job], logins: Logins, loaded: LoadedModel | N
         ledger = Ledger(opened)
         for planned in filter(None, plans):
             await _begin(planned, ledger, report)
-        ended = {one: asyncio.Future[Outcome | Watch]() for one in opened}
+        ended = {one: asyncio.Future[JobOutcome | Watch]() for one in opened}
 
         async def run_job(job: OpenJob, planned: PlannedJob | None, turn: Turn) -> Summary:
             with turn:
@@ -137,7 +137,7 @@ async def work_share(
     with _opened(jobs, logins, info) as opened:
         plans, report = await _join(opened, plan_ids), RunReport(opened, worker=index)
         model = await off_loop(identify_as_planned, opened[0], list(filter(None, plans)))
-        ledger, outcomes = Ledger(opened, index, workers), dict[OpenJob, Outcome]()
+        ledger, outcomes = Ledger(opened, index, workers), dict[OpenJob, JobOutcome]()
         for planned in filter(None, plans):
             report.expect(planned)
             await ledger.expect(planned)
@@ -208,14 +208,14 @@ async def _begin(planned: PlannedJob, ledger: Ledger, report: RunReport) -> None
     await ledger.expect(planned)
 
 
-def _unless_waiting(ends: Sequence[Outcome | Watch]) -> list[Outcome]:
+def _unless_waiting(ends: Sequence[JobOutcome | Watch]) -> list[JobOutcome]:
     """Return the jobs' outcomes, or raise ``Waiting`` for all those that have none yet."""
     if watches := [end for end in ends if isinstance(end, Watch)]:
         raise Waiting(functools.reduce(operator.or_, watches))
-    return [end for end in ends if isinstance(end, Outcome)]
+    return [end for end in ends if isinstance(end, JobOutcome)]
 
 
-def _have_results(job: OpenJob, upstream: Sequence[Outcome]) -> bool:
+def _have_results(job: OpenJob, upstream: Sequence[JobOutcome]) -> bool:
     """Say whether the jobs that this one reads have left it results. If one hasn't finished, this one can't."""
     for other in upstream:
         cause = f"It was not run, because it reads the results of {other.opened.job.label}, which"
@@ -232,16 +232,16 @@ def _skipped(job: OpenJob) -> Summary:
     return summarise(job.job, Counts(), []) | {"job_skipped": True}
 
 
-async def _outcome(job: OpenJob, work: Awaitable[Summary], report: RunReport) -> Outcome:
+async def _outcome(job: OpenJob, work: Awaitable[Summary], report: RunReport) -> JobOutcome:
     """Keep a job's failure as its outcome, so that the task's other jobs can still run."""
     try:
-        return Outcome(job, await work)
+        return JobOutcome(job, await work)
     except ProviderError as error:
         if not isinstance(error, Paused):
             cause = str(error).partition("\n")[0].removesuffix("Its last log lines:").rstrip(": ")
             log.info("There is a failure in %s, which is explained at the end: %s", job.job.label, cause)
         report.failed(job, error)
-        return Outcome(job, error)
+        return JobOutcome(job, error)
 
 
 async def generate(dispatcher: Dispatcher, options: InferenceOptions, prompts: Sequence[Any]) -> list[Answer]:

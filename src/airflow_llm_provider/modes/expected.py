@@ -14,7 +14,7 @@ from airflow_llm_provider.modes.json_schema import as_json_schema
 from airflow_llm_provider.modes.options import ModeOptions
 from airflow_llm_provider.modes.reads import noting_reads
 from airflow_llm_provider.modes.structured import ColumnType, Structure, json_text, unreadable
-from airflow_llm_provider.modes.watchdog import Watch
+from airflow_llm_provider.modes.watchdog import CodeWatch
 from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, RowError
 
@@ -134,8 +134,8 @@ class _ExpectedModel(Expected):
             return answer.parsed
         return self.check(answer).parsed  # The journals of format 2 and before hold only the text.
 
-    def _watch(self) -> Watch:
-        return Watch(f"A validator of {self._model.__name__}", self._job.stall_timeout)
+    def _watch(self) -> CodeWatch:
+        return CodeWatch(f"A validator of {self._model.__name__}", self._job.stall_timeout)
 
     def _parse(self, reply: Answer) -> Answer:
         text = json_text(reply.text or "")

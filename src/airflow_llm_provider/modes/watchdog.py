@@ -28,7 +28,7 @@ T = TypeVar("T")
 _TICK, _IDLE_SECONDS = 0.2, 2
 
 
-class Watch:
+class CodeWatch:
     """Covers the user's code from ``begin`` to ``end``, or in a ``with`` block.
 
     :param what: Names the code at the start of a sentence.
@@ -68,10 +68,10 @@ class Watch:
 class _Watchdog:
     """Its thread and its process last only while there is something to watch."""
 
-    latest: Watch
+    latest: CodeWatch
 
     def __init__(self) -> None:
-        self.watches: dict[Watch, None] = {}
+        self.watches: dict[CodeWatch, None] = {}
         self.awake = False
         self._lock = threading.Lock()
 
@@ -113,7 +113,7 @@ class _Watchdog:
         process.stdin.write(watchdog_process.ALIVE)
 
 
-def _stuck(watch: Watch) -> ProviderError:
+def _stuck(watch: CodeWatch) -> ProviderError:
     row = f", on the row {watch.row}" if watch.row else ""
     return ProviderError(
         f"{watch.what} has not returned for stall_timeout, {watch.limit:g} s{row}{line_of_thread(watch.thread)}. "

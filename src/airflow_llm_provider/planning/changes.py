@@ -36,15 +36,15 @@ def confirm_or_refuse(planned: PlannedJob, inventory: Inventory, caches: Caches)
     """Return the job with the results that have proved right, unless others differ and ``overwrite`` forbids that."""
     if not (inventory.plan and inventory.paid):
         return planned
-    comparison = Comparison(planned, inventory, inventory.plan, caches)
-    comparison.compare(saved for saved in inventory.paid if not planned.plan.accepts(saved.name, saved.provenance))
+    recheck = Recheck(planned, inventory, inventory.plan, caches)
+    recheck.compare(saved for saved in inventory.paid if not planned.plan.accepts(saved.name, saved.provenance))
     # Erased rows may leave the source with no overwrite, since the other rows' answers are carried over by their keys.
     erasures = read_erasures(inventory.destination, inventory.files) if inventory.plan.reading > 1 else {}
     expected = shards_without_erased_rows(erasures, inventory.plan, planned.plan)
-    of_inputs = [change for shard, change in comparison.of_inputs.items() if shard not in expected]
-    refuse_unless_allowed(planned.job, comparison.of_job, of_inputs, comparison.notes)
+    of_inputs = [change for shard, change in recheck.of_inputs.items() if shard not in expected]
+    refuse_unless_allowed(planned.job, recheck.of_job, of_inputs, recheck.notes)
     plan = with_rows_left_out(planned.plan, expected) if planned.job.steps else planned.plan
-    return dataclasses.replace(planned, plan=plan, confirmed=comparison.confirmed)
+    return dataclasses.replace(planned, plan=plan, confirmed=recheck.confirmed)
 
 
 def refuse_unless_allowed(
@@ -65,7 +65,7 @@ def refuse_unless_allowed(
     )
 
 
-class Comparison:
+class Recheck:
     """Compares results that were right under the ``old`` plan with what the planned job would make. This blocks."""
 
     def __init__(self, planned: PlannedJob, inventory: Inventory, old: Plan, caches: Caches | None) -> None:

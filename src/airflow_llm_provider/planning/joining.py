@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.checkpoint.plan import MIXED_CODE
 from airflow_llm_provider.errors import PlanReplaced
-from airflow_llm_provider.planning.changes import Comparison
+from airflow_llm_provider.planning.changes import Recheck
 from airflow_llm_provider.planning.fingerprint import differences, fingerprint, templates
 from airflow_llm_provider.planning.identity import ModelIdentity, identify
 from airflow_llm_provider.planning.opened import OpenJob
@@ -61,8 +61,8 @@ def check_same_code(planned: PlannedJob) -> None:
         stored = {saved.name: saved.provenance.digest.split("-")[1] for saved in made}
         parts = planned.render(plan.parts[name] for name in stored)
         made = [saved for saved, now in zip(made, parts, strict=True) if stored[saved.name] != now.of_requests]
-    comparison = Comparison(planned, inventory, plan, None)
-    comparison.compare(made)
-    if changes := [*comparison.of_job, *comparison.of_inputs.values()]:
-        shown = "".join(f"\n{note}" for note in comparison.notes)
+    recheck = Recheck(planned, inventory, plan, None)
+    recheck.compare(made)
+    if changes := [*recheck.of_job, *recheck.of_inputs.values()]:
+        shown = "".join(f"\n{note}" for note in recheck.notes)
         raise PlanReplaced(f"The job has changed while its workers ran: {changes[0]}.{shown}\n{_RUN_AGAIN}")

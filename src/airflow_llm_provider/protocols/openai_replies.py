@@ -58,16 +58,16 @@ class Call(msgspec.Struct):
         return ToolCall(self.id, self.function.name, arguments, self.extra_content)
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     """A piece of a message's content. Mistral gives the reasoning as a piece that has pieces of its own."""
 
     type: str = "text"
     text: str | None = None
-    thinking: str | list[Part] | None = None
+    thinking: str | list[ContentPart] | None = None
 
 
 class Message(msgspec.Struct):
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
@@ -89,7 +89,7 @@ class Message(msgspec.Struct):
         return _text(self.content), reasoning or thoughts or None
 
 
-def _text(content: str | list[Part] | None) -> str | None:
+def _text(content: str | list[ContentPart] | None) -> str | None:
     if not isinstance(content, list):
         return content
     texts = [part.text for part in content if part.type in ("text", "output_text") and part.text is not None]

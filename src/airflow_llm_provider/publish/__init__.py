@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_llm_provider.errors import InvalidInput
-from airflow_llm_provider.publish.merge import Counts
+from airflow_llm_provider.publish.merge import MergeCounts
 from airflow_llm_provider.publish.opening import open_table
 from airflow_llm_provider.publish.results import Results
 from airflow_llm_provider.publish.spec import Publication
@@ -34,7 +34,7 @@ def publish(publication: Publication, logins: Mapping[str, Login], stop: Stop) -
                 f"The results in {results} have no rows, so delete_missing would empty the table. Nothing was written."
             )
         log.info("The results in %s have no rows, so the table stays as it is.", results)
-        return _summary(publication, results, Counts(), failed=0, nuls_dropped=0)
+        return _summary(publication, results, MergeCounts(), failed=0, nuls_dropped=0)
     for tried in range(1, _TRIES):
         try:
             return _publish(publication, results, logins, stop)
@@ -74,7 +74,7 @@ def _publish(publication: Publication, results: Results, logins: Mapping[str, Lo
 
 
 def _summary(
-    publication: Publication, results: Results, counts: Counts, failed: int, nuls_dropped: int
+    publication: Publication, results: Results, counts: MergeCounts, failed: int, nuls_dropped: int
 ) -> dict[str, Any]:
     return {
         "table": _name(publication),

@@ -10,7 +10,7 @@ from deltalake.exceptions import DeltaProtocolError, SchemaMismatchError
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob, StorageError
 from airflow_llm_provider.publish.lake import LakeTable
-from airflow_llm_provider.publish.merge import Counts, Merge
+from airflow_llm_provider.publish.merge import Merge, MergeCounts
 from airflow_llm_provider.publish.table import Overtaken
 from airflow_llm_provider.redaction import Redactor, has_secret_name
 from airflow_llm_provider.sources.lake.delta import open_delta
@@ -33,7 +33,7 @@ class DeltaLakeTable(LakeTable):
         names = (entry.url.removeprefix(f"{self._root}/") for entry in self._storage.scan(self._root))
         return all(map(_LEFT_BEHIND.fullmatch, names))
 
-    def _commit(self, merge: Merge, counts: Counts) -> None:
+    def _commit(self, merge: Merge, counts: MergeCounts) -> None:
         url, options = self._storage.object_store(self._root)
         # deltalake would commit behind another writer's new rows, which could have the same keys.
         only_first = CommitProperties(max_commit_retries=0)

@@ -26,7 +26,7 @@ from pyiceberg.table import Table, TableProperties, Transaction
 from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.publish.iceberg_io import WritingIO
 from airflow_llm_provider.publish.lake import LakeTable
-from airflow_llm_provider.publish.merge import Counts, Merge
+from airflow_llm_provider.publish.merge import Merge, MergeCounts
 from airflow_llm_provider.publish.table import Overtaken
 from airflow_llm_provider.sources.lake.iceberg import snapshot_of
 from airflow_llm_provider.sources.lake.iceberg_catalog import catalog_errors, open_catalog, storage_url
@@ -49,7 +49,7 @@ class IcebergTable(LakeTable):
         snapshot = snapshot_of(self._table, identifier, storage) if self._table else None
         super().__init__(scratch, f"the Iceberg table {identifier}", schema, snapshot)
 
-    def _commit(self, merge: Merge, counts: Counts) -> None:
+    def _commit(self, merge: Merge, counts: MergeCounts) -> None:
         with catalog_errors(self._identifier, self._login):
             try:
                 transaction = self._continued(self._table) if self._table else self._created(merge)

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_llm_provider.publish.duck import insert, type_of
-from airflow_llm_provider.publish.merge import STAGE, Column, Counts, Merge
+from airflow_llm_provider.publish.merge import STAGE, Column, Merge, MergeCounts
 from airflow_llm_provider.publish.table import Table
 from airflow_llm_provider.publish.values import fit, storable
 from airflow_llm_provider.sources import limits
@@ -63,7 +63,7 @@ class LakeTable(Table):
         self.columns = schema and [self._column(each.name, plain(each.type), not each.nullable) for each in schema]
 
     @abstractmethod
-    def _commit(self, merge: Merge, counts: Counts) -> None:
+    def _commit(self, merge: Merge, counts: MergeCounts) -> None:
         """Write the scratch table ``changes`` as one commit, or raise ``Overtaken`` if any other came first.
 
         It has the stage's columns, the number of the data ``file`` and the ``position`` of the row that is replaced,
@@ -86,7 +86,7 @@ class LakeTable(Table):
         self.ask(f"set memory_limit = '{self._memory}B'")
         insert(self._scratch, STAGE, batch)
 
-    def merge(self, merge: Merge) -> Counts:
+    def merge(self, merge: Merge) -> MergeCounts:
         self._load_present(merge)
         # There the table's columns are named as the stage's, so that none is taken for one of ours.
         inner = replace(merge, columns=[replace(each, name=f"c{index}") for index, each in enumerate(merge.columns)])
@@ -100,7 +100,7 @@ class LakeTable(Table):
         self.ask(f"insert into changes select t.*, true from present t where {doomed or 'false'}")
         self.ask(f"drop table present; drop table {STAGE}; set memory_limit = '{self._memory // 2}B'")
         rows, replaced, gone = self.ask("select count(*), count(file), count(*) filter (gone) from changes")[0]
-        counts = Counts(inserted=rows - replaced, updated=replaced - gone, deleted=gone)
+        counts = MergeCounts(inserted=rows - replaced, updated=replaced - gone, deleted=gone)
         if rows or self.columns is None:
             self._commit(merge, counts)
         return counts

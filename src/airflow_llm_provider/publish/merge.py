@@ -36,7 +36,7 @@ class Column:
     differs: str = "{} is distinct from {}"
 
 
-class Counts(NamedTuple):
+class MergeCounts(NamedTuple):
     inserted: int = 0
     updated: int = 0
     deleted: int = 0

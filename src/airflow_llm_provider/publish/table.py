@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_llm_provider.errors import StorageError
-from airflow_llm_provider.publish.merge import STAGE, Column, Counts, Merge
+from airflow_llm_provider.publish.merge import STAGE, Column, Merge, MergeCounts
 from airflow_llm_provider.publish.values import fit
 from airflow_llm_provider.sources.sql.statement import quoted
 
@@ -45,7 +45,7 @@ class Table(ABC):
         """Add rows to the stage, or raise ``Unfit`` and stay ready for more."""
 
     @abstractmethod
-    def merge(self, merge: Merge) -> Counts:
+    def merge(self, merge: Merge) -> MergeCounts:
         """Make the table if it is missing, and change it, all at once."""
 
 
@@ -71,14 +71,14 @@ class DatabaseTable(Table):
         """Say whether an index is known to keep these columns' values from repeating."""
         return False
 
-    def merge(self, merge: Merge) -> Counts:
+    def merge(self, merge: Merge) -> MergeCounts:
         table, names = self._sql, [quoted(column.name) for column in merge.columns]
         insert = f"insert into {table} ({', '.join(names)}) {self._overriding} select {merge.staged}"
         self._begin()
         if self.columns is None:
             self.ask(f"create table {table} ({merge.definition()})")
         if not self.ask(f"select 1 from {table} limit 1"):
-            counts = Counts(inserted=self._change(f"{insert} from {STAGE} s where not s.failed"))
+            counts = MergeCounts(inserted=self._change(f"{insert} from {STAGE} s where not s.failed"))
         else:
             self._prepare_joins(merge)
             if not self._has_unique({merge.columns[index].name for index in merge.key}):
@@ -88,7 +88,7 @@ class DatabaseTable(Table):
             update = f"update {table} as t set {values} from {STAGE} s where {match} and {changed}"
             deleted = self._change(f"delete from {table} as t where {doomed}") if doomed else 0
             updated = self._change(update) if values else 0
-            counts = Counts(self._change(f"{insert} {new}"), updated, deleted)
+            counts = MergeCounts(self._change(f"{insert} {new}"), updated, deleted)
         self._commit()
         return counts
 

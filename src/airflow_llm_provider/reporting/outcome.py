@@ -9,7 +9,7 @@ from airflow_llm_provider.reporting.summary import Summary
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     #: It is a ``PlannedJob``, if the job got that far.
     opened: OpenJob
     #: The summary of a job that has finished, or why it hasn't.
@@ -20,7 +20,7 @@ class Outcome:
         return self.result if isinstance(self.result, ProviderError) else None
 
 
-def summaries_of(outcomes: Sequence[Outcome]) -> list[Summary]:
+def summaries_of(outcomes: Sequence[JobOutcome]) -> list[Summary]:
     """Return each job's summary. If jobs have paused and none has failed, raise ``Paused`` with that list."""
     errors = {one.opened.job.name or one.opened.job.folder: one.error for one in outcomes if one.error}
     listed = "".join(f"\n- {name}: {error}" for name, error in errors.items())

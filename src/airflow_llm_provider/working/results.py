@@ -30,7 +30,7 @@ _UPLOADS = 4
 _MOST_UNSAVED_BYTES = 6 * FILE_BYTES
 
 
-class Results:
+class ResultWriter:
     """Holds one worker's open parts. It is used only on the event loop."""
 
     def __init__(self, share: WorkerShare, classifier: Classifier) -> None:

@@ -25,7 +25,7 @@ from airflow_llm_provider.types import Answer
 from airflow_llm_provider.working.duplicates import RecentAnswers
 from airflow_llm_provider.working.intake import PART_STEP, Arrival, Intake, Work
 from airflow_llm_provider.working.recorder import Recorder
-from airflow_llm_provider.working.results import Results
+from airflow_llm_provider.working.results import ResultWriter
 from airflow_llm_provider.working.share import OpenPart, WorkerShare
 from airflow_llm_provider.working.turns import Turn
 
@@ -53,7 +53,7 @@ async def answer_rows(planned: PlannedJob, turn: Turn, index: int = 0, workers: 
 class Worker:
     def __init__(self, share: WorkerShare, classifier: Classifier, turn: Turn) -> None:
         self._job, self._share, self._classifier, self._turn = share.planned.job, share, classifier, turn
-        self._mode, self._reuse, self._results = classifier.mode, classifier.reuse, Results(share, classifier)
+        self._mode, self._reuse, self._results = classifier.mode, classifier.reuse, ResultWriter(share, classifier)
         job = self._job.name or (None if turn.is_alone else self._job.folder)
         worker = f"Worker {share.index + 1} of {share.workers}" if share.workers > 1 else None
         self._progress = Progress(share.rows, share.finished, ", ".join(filter(None, (worker, job))))

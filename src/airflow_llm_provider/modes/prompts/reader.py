@@ -18,7 +18,7 @@ from airflow_llm_provider.modes.prompts.conversations import (
     sendable,
 )
 from airflow_llm_provider.modes.prompts.template import Template, mentioned
-from airflow_llm_provider.modes.watchdog import Watch
+from airflow_llm_provider.modes.watchdog import CodeWatch
 from airflow_llm_provider.sources.as_written import AS_WRITTEN, for_function, typed_columns, unpack
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
 from airflow_llm_provider.sources.columns import find_column, folded, only_columns, require_column
@@ -114,7 +114,7 @@ class PromptReader:
     def _prompt(self, row: Row, row_id: str | None) -> object:
         if callable(function := self._job.prompt):
             own = for_function(row, self._schema)
-            with Watch("The prompt function", self._job.stall_timeout, row_id):
+            with CodeWatch("The prompt function", self._job.stall_timeout, row_id):
                 try:
                     return function(own)
                 except (Exception, SystemExit) as error:

@@ -15,7 +15,7 @@ from airflow_llm_provider.modes.steps.calls import Calls
 from airflow_llm_provider.modes.steps.gate import Gate
 from airflow_llm_provider.modes.steps.row import RunningRow
 from airflow_llm_provider.modes.steps.thread import StepsThread
-from airflow_llm_provider.modes.watchdog import Watch
+from airflow_llm_provider.modes.watchdog import CodeWatch
 from airflow_llm_provider.types import Answer
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class RunningRows:
         self._job, self._calls, self._thread = job, calls, StepsThread.shared()
         self._gate, self._numbers = Gate(self._thread.loop), itertools.count()
         self._rows: set[RunningRow] = set()
-        self._watch = Watch("The steps function", job.stall_timeout)
+        self._watch = CodeWatch("The steps function", job.stall_timeout)
         self._checking: asyncio.Task[None] | None = None
         self._warned_at = -float("inf")
 

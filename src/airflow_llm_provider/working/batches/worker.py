@@ -20,7 +20,7 @@ from airflow_llm_provider.working.batches.outbox import Outbox
 from airflow_llm_provider.working.batches.replies import Replies
 from airflow_llm_provider.working.batches.tracker import Tracker
 from airflow_llm_provider.working.intake import PART_STEP, Arrival, Work
-from airflow_llm_provider.working.results import Results
+from airflow_llm_provider.working.results import ResultWriter
 from airflow_llm_provider.working.share import OpenPart, WorkerShare
 from airflow_llm_provider.working.turns import Turn
 from airflow_llm_provider.working.worker import Worker
@@ -35,7 +35,7 @@ class BatchWorker(Worker):
         self, share: WorkerShare, classifier: Classifier, turn: Turn, tracker: Tracker, replies: Replies, outbox: Outbox
     ) -> None:
         super().__init__(share, classifier, turn)
-        self._results = self.results = PartialResults(share, classifier)
+        self._results = self.results = PartialWriter(share, classifier)
         self.service, self.replies, self.outbox = tracker.service, replies, outbox
         #: Unlike the plan's digest of the model, this stays the same when the service gives the model a new name.
         self.model = short_hash([self._job.engine.identity(), self._job.engine.revision]).encode()
@@ -101,8 +101,8 @@ class BatchWorker(Worker):
         return BatchAsker(group, self._reuse, opened.row_id(number), number % self._reuse.samples, self)
 
 
-class PartialResults(Results):
-    """Results of which some parts stay incomplete. Those have their answers in the journal for the next round."""
+class PartialWriter(ResultWriter):
+    """Lets some parts stay incomplete. Those have their answers in the journal for the next round."""
 
     def __init__(self, share: WorkerShare, classifier: Classifier) -> None:
         super().__init__(share, classifier)
