@@ -17,7 +17,17 @@ from airflow_llm_provider.threads import Stop, run_until_stopped
 from tests.support import stores
 from tests.support.fake_engine import answer_to, vector_of
 from tests.support.jobs import MODEL, Bench, Fake
-from tests.support.media import SCAN, bursts, lines_at, paragraphs, pdf, word_tokenizer, write_files, write_sound
+from tests.support.media import (
+    SCAN,
+    bursts,
+    lines_at,
+    paragraphs,
+    pdf,
+    rows_of,
+    word_tokenizer,
+    write_files,
+    write_sound,
+)
 from tests.support.tables import Sqlite, connected, run_publish
 
 
@@ -249,6 +259,20 @@ def test_a_row_that_is_mended_upstream_is_new_input(bench, reshape):
     bench.run(destination=first, overwrite="inputs")
     with pytest.raises(WouldMixResults):
         bench.run(**second)
+
+
+def test_a_row_that_is_mended_upstream_keeps_its_place_among_the_pieces(bench):
+    bench.write({"doc": [1] * 11, "prompt": [f"{'FLAKY ' * (n == 2)}SAY {n}" for n in range(11)]})
+    first, outage = bench.folder / "first", bench.fake.folder / "outage"
+    second = {"source": Chunks(first, 40, column="llm_response"), "prompt": "${llm_response}", "column_prefix": "next_"}
+    outage.touch()
+    for _ in range(2):
+        bench.run(destination=first, max_attempts=1, max_error_rate=1)
+        bench.run(**second, max_error_rate=1)
+        outage.unlink(missing_ok=True)
+    assert bench.rows[-1]["llm_response"] == "2"
+    (row,) = rows_of(Joined(bench.destination, "doc", column="llm_response", separator=" "))
+    assert row["text"] == "0 1 2 3 4 5 6 7 8 9 10"
 
 
 def test_rows_of_any_source_are_cut(bench):

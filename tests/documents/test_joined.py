@@ -33,8 +33,27 @@ def test_pages_and_chunks_are_put_in_order_wherever_they_stand(bench):
     assert joined(bench, "path", column="body", separator="") == [("a", "xyz", None)]
 
 
+def test_the_chunks_of_rows_that_share_a_path_do_not_interleave(bench):
+    bench.write({"path": list("aaaabb"), "chunk": [0, 1, 0, 1, 1, 0], "llm_response": list("wxyzqp")})
+    assert joined(bench, "path", separator="") == [("a", "wxyz", None), ("b", "pq", None)]
+
+
+def test_chunks_are_put_in_order_without_a_path(bench):
+    bench.write({"id": [1, 1, 1], "chunk": [10, 2, 0], "llm_response": list("zyx")})
+    assert joined(bench, "id", separator="") == [(1, "xyz", None)]
+
+
+def test_a_row_that_was_mended_late_fails_its_group_if_its_place_is_lost(bench):
+    part = "part-00000000-000000.parquet"
+    ids = [f"{part}:0", f"{part}#mended-1:0", f"{part}#mended-1:1", f"{part}#mended-1:2"]
+    bench.write({"id": [1, 1, 2, 2], "llm_row_id": ids, "llm_response": list("abcd")})
+    whole, lost = joined(bench, "id", separator="")
+    assert (lost[1], whole) == (None, (2, "cd", None))
+    assert "keep_columns" in lost[2]
+
+
 def test_a_uuid_stays_one(bench):
-    bench.write({"id": pa.array([bytes(16)] * 2, pa.uuid()), "llm_response": ["a", "b"]})
+    bench.write({"id": pa.array([bytes(16)] * 2, pa.uuid()), "chunk": [0, 0], "llm_response": ["a", "b"]})
     assert joined(bench, "id") == [(uuid.UUID(int=0), "a\n\nb", None)]
 
 

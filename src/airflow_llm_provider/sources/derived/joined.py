@@ -15,7 +15,7 @@ from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.scratch import Kept, Scratch, disk_room
 from airflow_llm_provider.sources import limits
 from airflow_llm_provider.sources.base import Layout, Shard, Source
-from airflow_llm_provider.sources.batches import conform, decoded, spans_of
+from airflow_llm_provider.sources.batches import conform, spans_of
 from airflow_llm_provider.sources.bundles import Members
 from airflow_llm_provider.sources.columns import require_column
 from airflow_llm_provider.sources.derived.base import (
@@ -25,12 +25,16 @@ from airflow_llm_provider.sources.derived.base import (
     problems_with_errors,
     text_column,
 )
+from airflow_llm_provider.sources.derived.order import PieceOrder
 from airflow_llm_provider.sources.roles import PROBLEM
 from airflow_llm_provider.sources.schemas import unify
 from airflow_llm_provider.threads import in_parallel
 
 _ROWS_IN_A_BUNDLE, _BUNDLE_BYTES = 10_000, 64 << 20
-_POSITIONS = ("path", "page", "start", "chunk")
+_LOST = (
+    "Some of its pieces were mended late, and nothing says where they belong. Have the job that read Chunks keep the "
+    "row_id column of the job before it, in keep_columns."
+)
 
 
 class JoinedSource(DerivedSource):
@@ -100,10 +104,8 @@ class _Groups:
             raise InvalidJob(f"Joined's by names {by!r}, which is {kind}. Name a column of plain values.")
         if any(name.removesuffix("error") + "sample" in schema.names for name in errors):
             raise InvalidJob(f"{source} has several samples of each piece, so Joined can't say which belong together.")
-        # Pages and chunks that were mended late stand after the others.
-        sortable = {field.name for field in schema if not pa.types.is_nested(field.type)}
-        keys = list(dict.fromkeys([by, *(name for name in _POSITIONS if {name, "path"} <= sortable)]))
-        fields = {name: schema.field(name) for name in keys} | {column: pa.field(column, pa.large_string())}
+        order = PieceOrder(schema, by)
+        fields = {name: schema.field(name) for name in order.columns} | {column: pa.field(column, pa.large_string())}
         needed = pa.schema([*fields.values(), *(pa.field(name, ERROR) for name in errors), PROBLEM], schema.metadata)
 
         def read(pair: tuple[Shard, Layout]) -> Iterator[pa.RecordBatch]:
@@ -111,9 +113,8 @@ class _Groups:
             return itertools.chain(list(itertools.islice(batches, 1)), batches)
 
         batches = itertools.chain.from_iterable(in_parallel(read, shards, 4))
-        index = pa.Table.from_batches(self._keep(batch, keys, column, errors) for batch in batches)
-        order = pc.sort_indices(index, [(name, "ascending") for name in index.column_names])
-        self._index = index.select(["key 0", "kept", "offset", "size"]).take(order).combine_chunks().to_batches()[0]
+        index = pa.Table.from_batches(self._keep(batch, order, column, errors) for batch in batches)
+        self._index = order.sort(index, ["key 0", "kept", "offset", "size"]).combine_chunks().to_batches()[0]
         values = self._index["key 0"]
         differs = pc.not_equal(values[:-1], values[1:]).fill_null(pc.xor(values[:-1].is_null(), values[1:].is_null()))
         self._ends = array("Q", [*pc.add(pc.indices_nonzero(differs), 1).to_pylist(), len(values)])
@@ -128,16 +129,13 @@ class _Groups:
         values = self._index["key 0"].take([self._ends[place] - 1 for place in places]).cast(self.schema[0].type)
         return pa.record_batch([values, pa.array(texts, pa.string()), pa.array(problems, pa.string())], self.schema)
 
-    def _keep(self, batch: pa.RecordBatch, keys: list[str], column: str, errors: list[str]) -> pa.RecordBatch:
+    def _keep(self, batch: pa.RecordBatch, order: PieceOrder, column: str, errors: list[str]) -> pa.RecordBatch:
         """Move a batch's pieces to the disk, and return their rows of the index."""
         pieces = zip(batch[column].to_pylist(), problems_with_errors(batch, errors), strict=True)
         encoded = list(map(msgspec.msgpack.encode, pieces))
         sizes = list(map(len, encoded))
         self._kept.append(self._scratch.keep(b"".join(encoded)))
-        index = {f"key {number}": decoded(batch[name]) for number, name in enumerate(keys)}
-        if pa.types.is_floating((by := index["key 0"]).type):  # pandas writes a missing number as NaN.
-            index["key 0"] = pc.if_else(pc.is_nan(by), None, by)
-        offsets = [0, *itertools.accumulate(sizes)][:-1]
+        index, offsets = order.keys(batch), [0, *itertools.accumulate(sizes)][:-1]
         return pa.record_batch(index | {"kept": [len(self._kept) - 1] * len(batch), "offset": offsets, "size": sizes})
 
     def _member(self, place: int) -> tuple[bytes, bytes, int]:
@@ -159,5 +157,7 @@ class _Groups:
         pieces = [msgspec.msgpack.decode(self._kept[at].read(offset, offset + size)) for at, offset, size in places]
         if failed := [(number, problem) for number, (_, problem) in enumerate(pieces, 1) if problem]:
             return None, f"Piece {failed[0][0]:,} of {len(pieces):,} is missing. {failed[0][1]}"
+        if rows["lost"][0].as_py():
+            return None, _LOST
         text = self._separator.join(text for text, _ in pieces if text and not text.isspace())
         return text, None if text else ""
