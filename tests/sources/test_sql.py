@@ -96,6 +96,16 @@ def test_text_that_is_not_utf8_is_not_quoted(database):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("use", ["timezone({}, timestamp '2026-03-01')", "cast({} as int)"])
+@pytest.mark.parametrize("place", [0, 300_000])
+def test_duckdb_quotes_no_row_however_late_it_comes(tmp_path, monkeypatch, use, place):
+    connected(Duck(tmp_path), monkeypatch).execute("select 1")
+    value = f"case when i = {place} then 'sec' || 'ret' end"
+    with pytest.raises(ProviderError, match="may quote a row") as caught:
+        read(query=f"select {use.format(value)} as value from range({place + 1}) t(i)")
+    assert "secret" not in str(caught.value)
+
+
 def test_duckdbs_values_arrive_as_what_they_are(tmp_path, monkeypatch):
     connected(Duck(tmp_path), monkeypatch).execute("select 1")
     values = {

@@ -91,6 +91,9 @@ def cause_of(error: Exception) -> str:
     # PostgreSQL keeps the row of a broken constraint out of the message itself, and SQLite never quotes one.
     if state.startswith("23") or hasattr(error, "sqlite_errorname"):
         return said
+    left_out = "(the database's own words are left out, since they may quote a row)"
+    if "Unknown TimeZone" in said:  # DuckDB calls that something which it doesn't support.
+        return f"Unknown time zone {left_out}"
     if classes & {"DataError", "IntegrityError", "InvalidInputException"} or state.startswith("P0"):
-        return f"{type(error).__name__} (the database's own words are left out, since they may quote a row)"
+        return f"{type(error).__name__} {left_out}"
     return said

@@ -48,12 +48,23 @@ def from_duckdb(connection: Any, statement: Statement) -> Batches:
     if (result := connection.sql(text, params=next(iter(values), None))) is None:
         raise _no_select()
     kinds = list(map(str, result.types))
-    for batch in result.to_arrow_reader(MOST_ROWS):
+    for batch in _with_duckdbs_errors(result.to_arrow_reader(MOST_ROWS)):
         columns = [
             uuids(column.to_pylist()) if kind == "UUID" else column.cast(JSON) if kind == "JSON" else column
             for column, kind in zip(batch.columns, kinds, strict=True)
         ]
         yield pa.record_batch(columns, batch.schema.names)
+
+
+def _with_duckdbs_errors(reader: pa.RecordBatchReader) -> Batches:
+    """Past the first rows, Arrow makes an OSError of any error. All but those of the machine may be about a row."""
+    import duckdb
+
+    try:
+        yield from reader
+    except OSError as error:
+        is_machines = str(error).startswith(("IO Error", "HTTP Error", "Out of Memory Error"))
+        raise (duckdb.OperationalError if is_machines else duckdb.DataError)(str(error)) from None
 
 
 def fetched(fetch: Callable[[int], Sequence[Any]], names: list[str], converters: list[Converter]) -> Batches:
