@@ -93,6 +93,22 @@ class TestEveryTable:
         assert target.publish(labels([1], [None]), failed=[0]) == {"failed": 1}
         assert target.publish(labels([1], "a")) == {"inserted": 1}
 
+    def test_a_first_night_without_any_embedding_leaves_the_length_to_the_next(self, target):
+        def night(vector):
+            return {"id": [1], "llm_embedding": pa.array([vector], pa.list_(pa.float32()))}
+
+        assert target.publish(night(None), failed=[0]) == {"failed": 1}
+        assert target.publish(night([0.5, 1])) == {"inserted": 1}
+        if target.connection and target.connection["conn_type"] in ("postgres", "duckdb"):
+            with pytest.raises(InvalidInput, match=r"(vector\(2\)|FLOAT\[2\]), and can't hold"):
+                target.publish(night([1, 2, 3]))
+
+    def test_a_row_that_is_skipped_loses_last_nights_value(self, target):
+        target.publish(labels([1], "a"))
+        night = labels([1], [None], llm_finish_reason=["skipped"])
+        assert target.publish(night, columns=["label"]) == {"updated": 1}
+        assert target.values() == {1: None}
+
     def test_a_users_table_keeps_its_other_columns(self, target):
         target.make(labels([1, 2, 3], "abc", note=list("xxy")))
         rows = {"ID": [2, 4], "llm_parsed": [{"label": "B"}, {"label": "d"}]}

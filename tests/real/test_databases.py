@@ -116,6 +116,10 @@ class TestPublishingToPostgres:
         with pytest.raises(InvalidInput, match="can't hold"):
             target.publish(vectors([1, None]))
 
+    def test_a_first_night_of_skipped_rows_makes_a_vector_too(self, target):
+        target.publish({"id": [1], "llm_embedding": pa.array([None], pa.list_(pa.float32()))})
+        assert target.execute("select pg_typeof(llm_embedding)::text from labels") == [("vector",)]
+
     def test_a_nul_is_dropped_and_counted(self, target):
         rows = labels([1], ["a\0b\\u0000"], tags=[["\0"]], llm_parsed=[{"why": "c\0\\u0000"}])
         assert target.publish(rows) == {"inserted": 1, "nuls_dropped": 3}

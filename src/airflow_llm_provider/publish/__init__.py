@@ -63,6 +63,9 @@ def _publish(publication: Publication, results: Results, logins: Mapping[str, Lo
         if publication.preview:
             log.info("They fit the table, and %s have failed. Nothing is written, since they are a preview.", failed)
             return {"table": _name(publication), "rows": results.rows, "failed": failed, "preview": True}
+        if table.columns is None and failed == results.rows and 0 in map(results.dimensions, staging.paths):
+            log.info("Every row has failed, so the embeddings' length is unknown. A later publish makes the table.")
+            return _summary(publication, results, MergeCounts(), failed, nuls_dropped=0)
         summary = _summary(publication, results, table.merge(staging.merge), failed, table.nuls_dropped)
     counts = "{inserted:,} inserted, {updated:,} updated, {unchanged:,} unchanged and {deleted:,} deleted"
     log.info("Published: %s.", counts.format(**summary))

@@ -73,9 +73,10 @@ class PostgresTable(DatabaseTable):
         )
 
     def new_column(self, name: str, kind: pa.DataType, dimensions: int | None) -> Column:
-        base = self._vector() if dimensions else _type_for(kind)
-        spelt = f"{base}({dimensions})" if dimensions else base
-        return self._column(_short(name), spelt, False, "vector" if dimensions else base, base.endswith("[]"), None)
+        if dimensions is None:
+            return self._column(_short(name), base := _type_for(kind), False, base, base.endswith("[]"), None)
+        spelt = f"{self._vector()}({dimensions})" if dimensions else self._vector()
+        return self._column(_short(name), spelt, False, "vector", False, None)
 
     def _vector(self) -> str:
         try:

@@ -61,10 +61,10 @@ class Results:
                 yield columns, batch[error].is_valid()
 
     def dimensions(self, path: Path) -> int | None:
-        """Return the length of the first embedding, if that is what the path leads to."""
+        """Return the length of the first embedding, if that is what the path leads to. It is 0 if no row has one."""
         if path != (f"{self.prefix}embedding",):
             return None
-        return next((len(each[0]) for (column,), _ in self.batches([path]) if len(each := column.drop_null())), None)
+        return next((len(each[0]) for (column,), _ in self.batches([path]) if len(each := column.drop_null())), 0)
 
     def row_name(self, place: int) -> str:
         """Name a row without showing any of its values."""

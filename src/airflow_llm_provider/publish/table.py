@@ -27,7 +27,7 @@ class Table(ABC):
 
     @abstractmethod
     def new_column(self, name: str, kind: pa.DataType, dimensions: int | None) -> Column:
-        """Choose the column for a result's values. An embedding has ``dimensions``."""
+        """Choose the column for a result's values. An embedding has ``dimensions``, which are 0 if unknown."""
 
     @abstractmethod
     def ask(self, statement: str) -> list[Any]:
