@@ -13,7 +13,7 @@ import pytest
 from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.job import InferenceOptions
 from airflow_llm_provider.modes.asker import Asker
-from airflow_llm_provider.modes.user_code import code_stamp, reads_unchanged
+from airflow_llm_provider.modes.user_code import UNPROVEN, code_stamp, reads_unchanged
 
 HEAD = """
 import asyncio, dataclasses, datetime, decimal, enum, functools, logging, os, pathlib, re, socket, sqlite3, string
@@ -59,7 +59,7 @@ def test_a_changed_value_is_noticed_and_a_move_is_not(tmp_path, monkeypatch, sou
     for number in "112":
         monkeypatch.setenv("NUMBER", number)
         stamps.append(code_stamp(options(steps=load(tmp_path, source + BODY).steps)))
-    assert None not in stamps
+    assert UNPROVEN not in "".join(stamps)
     assert stamps[0] == stamps[1] != stamps[2]
 
 
@@ -75,7 +75,8 @@ def test_a_stamp_is_the_same_in_another_process(tmp_path):
         subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": x})
         for x in "12"
     )
-    assert first == second != b"None\n"
+    assert first == second
+    assert UNPROVEN not in first.decode()
 
 
 @pytest.mark.parametrize(
@@ -91,13 +92,13 @@ def test_a_stamp_is_the_same_in_another_process(tmp_path):
     ],
 )
 def test_code_that_reaches_what_can_t_be_seen_has_no_stamp(tmp_path, source):
-    assert code_stamp(options(steps=load(tmp_path, source + BODY).steps)) is None
+    assert code_stamp(options(steps=load(tmp_path, source + BODY).steps)).startswith(UNPROVEN)
 
 
 def test_only_a_steps_function_and_a_pydantic_model_need_a_stamp(tmp_path):
     assert code_stamp(options(prompt=lambda row: "", response_schema={"type": "object"})) == ""
     model = load(tmp_path, REACHED[-1]).USED
-    assert code_stamp(options(response_schema=model))
+    assert code_stamp(options(response_schema=model)).isalnum()
 
 
 def test_a_module_that_is_imported_late_and_a_library_s_version_count(tmp_path, monkeypatch):

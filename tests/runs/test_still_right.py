@@ -356,9 +356,16 @@ def test_a_group_adds_nothing_to_an_earlier_runs_parts_with_a_function_edited_af
     assert not bench.succeeded
 
 
-def test_workers_with_two_versions_of_a_function_that_has_no_stamp_finish_nothing(bench, fake_server, load):
+@pytest.mark.parametrize("where", ["dag", "helper", "value"])
+def test_workers_with_two_versions_of_a_function_that_has_no_stamp_finish_nothing(
+    bench, fake_server, load, where, monkeypatch
+):
     def jobs(word):
-        text = f"import random\nasync def steps(row, llm): return random.choice([{word!r}])"
+        (bench.folder / "users_helper.py").write_text(f"def word(): return {word if where == 'helper' else ''!r}")
+        sys.modules.pop("users_helper", None)
+        monkeypatch.setenv("WORD", word if where == "value" else "")
+        text = "import os, random, users_helper\nWORD = os.environ['WORD']\nasync def steps(row, llm):\n"
+        text += f"    return random.choice([WORD + users_helper.word() + {word if where == 'dag' else ''!r}])"
         return parse_jobs(bench.job(engine=fake_server.as_engine, steps=load(text).steps))
 
     for name in ("a.parquet", "b.parquet"):
@@ -367,6 +374,37 @@ def test_workers_with_two_versions_of_a_function_that_has_no_stamp_finish_nothin
     done = [run_until_stopped(work_share(jobs(word), {}, plans, n, 2), Stop()) for n, word in enumerate(["Old", "New"])]
     with pytest.raises(PlanReplaced, match="had the result 'Old'"):
         run_until_stopped(finish_shares(jobs("New"), {}, plans, done), Stop())
+
+
+def test_workers_with_one_version_of_a_function_that_draws_lots_are_not_replayed(bench, fake_server, load):
+    def jobs():
+        text = "import random\nLOTS = random.Random()\nasync def steps(row, llm): return str(LOTS.random())"
+        return parse_jobs(bench.job(engine=fake_server.as_engine, steps=load(text).steps))
+
+    for name in ("a.parquet", "b.parquet"):
+        bench.write(1, name)
+    plans, _ = run_until_stopped(plan_shares(jobs(), {}, 2), Stop())
+    done = [run_until_stopped(work_share(jobs(), {}, plans, number, 2), Stop()) for number in range(2)]
+    run_until_stopped(finish_shares(jobs(), {}, plans, done), Stop())
+    assert bench.succeeded
+
+
+def test_a_file_that_the_prompt_function_loads_for_a_validator_is_noted(bench, job, load):
+    text = (
+        "import functools, pathlib, pydantic\n"
+        f"@functools.cache\ndef suffix(): return pathlib.Path({str(file := bench.folder / 'suffix')!r}).read_text()\n"
+        "def prompt(row): return suffix() and row['prompt']\n"
+        "class Answer(pydantic.BaseModel):\n    a: str\n"
+        "    @pydantic.field_validator('a')\n    @classmethod\n    def add(cls, a): return a + suffix()\n"
+    )
+
+    def arguments(suffix):
+        file.write_text(suffix)
+        return {"prompt": (module := load(text)).prompt, "response_schema": module.Answer}
+
+    bench.write(['SAY {"a": "x"}'])
+    job(**arguments("old"))
+    assert "judges an answer differently" in refusal(job, **arguments("new"))
 
 
 def test_a_worker_that_is_retried_after_an_edit_mixes_no_two_functions_in_a_part(bench, job, fake_server, load):

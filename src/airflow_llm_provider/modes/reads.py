@@ -71,7 +71,8 @@ def is_installed(path: str) -> bool:
 @contextlib.contextmanager
 def noting_reads(noting: bool = True) -> Iterator[None]:
     """Note, or stop noting, what this block reads. That holds for the tasks that it begins too."""
-    _add_hook()
+    if noting:
+        listen()
     before = _noting.get()
     _noting.set(noting)
     try:
@@ -99,8 +100,13 @@ def reads_unchanged(reads: Mapping[str, str] | None) -> bool:
 
 
 @functools.cache
-def _add_hook() -> None:
+def listen() -> None:
     sys.addaudithook(_on_event)
+
+
+def is_listening() -> bool:
+    """Say whether this process has code whose reads count, which may use what any other code has read."""
+    return listen.cache_info().currsize > 0
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:

@@ -1,10 +1,11 @@
 """Stamps the user's code that decides results in ways that no first request shows.
 
 That is a steps function, and a pydantic model. An equal stamp proves that such code would do the same again, if the
-files that it read are unchanged too. A stamp that differs, or is None, proves nothing, and the rows are then replayed.
+files that it read are unchanged too. Any other stamp proves nothing, and the rows are then replayed.
 """
 
 import builtins
+import contextlib
 import copyreg
 import dis
 import functools
@@ -21,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from airflow_llm_provider.modes.options import ModeOptions
-from airflow_llm_provider.modes.reads import is_installed, reads_unchanged
+from airflow_llm_provider.modes.reads import is_installed, listen, reads_unchanged
 
-__all__ = ["UNPROVEN", "code_stamp", "reads_unchanged", "version_of"]
+__all__ = ["UNPROVEN", "code_stamp", "reads_unchanged"]
 
 UNPROVEN = "unproven-"
 
@@ -55,33 +56,25 @@ class _Unseen(Exception):
     """The code can reach something that no stamp could cover."""
 
 
-def code_stamp(options: ModeOptions) -> str | None:
-    """Return "" if the job has no such code, and None if the code can reach something that can't be seen.
+def code_stamp(options: ModeOptions) -> str:
+    """Return "" if the job has no such code. Take it before any row runs, because code may change its own values.
 
-    Take it before any row runs, because code may change its own values.
+    It starts with ``UNPROVEN`` if the code can reach something that can't be seen. It then covers all the rest, and so
+    still tells apart the versions that a group's workers may have.
     """
     if not (roots := options.user_code):
         return ""
-    try:
-        stamp = _Stamp(roots)
-        stamp.add([sys.version_info[:3], _libraries(), *roots])
-        if options.steps:  # No prepared request shows these.
-            stamp.add([options.system, options.prompt_vars])
-        return stamp.finish()
-    except Exception:  # Looking into the user's objects runs their code, which may raise anything.
-        return None
-
-
-def version_of(options: ModeOptions) -> str:
-    """Hash the files that define code which has no stamp. That proves no sameness, but it shows most edits."""
-    modules = (sys.modules.get(getattr(getattr(root, "func", root), "__module__", "")) for root in options.user_code)
-    files = filter(os.path.isfile, (getattr(module, "__file__", None) or "" for module in modules))
-    return UNPROVEN + hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()[:24]
+    listen()
+    stamp = _Stamp(roots)
+    stamp.add([sys.version_info[:3], _libraries(), *roots])
+    if options.steps:  # No prepared request shows these.
+        stamp.add([options.system, options.prompt_vars])
+    return stamp.finish()
 
 
 def _libraries() -> list[str]:
     """List the installed packages' records, whose names hold their versions."""
-    folders = filter(os.path.isdir, sys.path)
+    folders = (folder for folder in sys.path if os.path.isdir(folder) and os.access(folder, os.R_OK))
     return sorted({name for each in folders for name in os.listdir(each) if name.endswith((".dist-info", ".egg-info"))})
 
 
@@ -98,34 +91,48 @@ class _Stamp:
         self._names: set[str] = set()
         self._files: set[str] = set()
         self._left = _MOST_VALUES
+        self._sees_all = True
 
-    def finish(self) -> str | None:
-        if self._names & _UNSEEN:
-            return None
-        self.add(sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in self._files))
+    def finish(self) -> str:
+        with self._looking():
+            self.add(sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in self._files))
+        if self._names & _UNSEEN or not self._sees_all:  # What follows differs among workers with the same code.
+            return UNPROVEN + self._hash.hexdigest()[:24]
         if self._names & {"__file__", "__path__"}:  # In another folder, the code would open other files.
             self.add(sorted(self._files))
         if self._names & _ENVIRONMENT:
             self.add(sorted(os.environ.items()))
-        return self._hash.hexdigest()[:24]
+        return ("" if self._sees_all else UNPROVEN) + self._hash.hexdigest()[:24]
 
     def add(self, value: object) -> None:
         waiting = [value]
         while waiting:
             value = waiting.pop()
             if (left := self._left - 1) < 0:
-                raise _Unseen
+                self._sees_all = False
+                return
             self._left = left
-            if type(value) in _PLAIN:
-                text = repr(value)
+            if type(value) in _PLAIN:  # repr refuses a very long number.
+                text = hex(value) if type(value) is int and value.bit_length() > 2000 else repr(value)
             elif id(value) in self._seen:
                 text = f"#{self._seen[id(value)][0]}"
             else:
                 if type(value) not in (tuple, frozenset):  # Whether equal constants are one object is up to Python.
                     self._seen[id(value)] = len(self._seen), value
-                waiting += (contents := self._contents(value))
+                contents = []
+                with self._looking():
+                    contents = self._contents(value)
+                waiting += contents
                 text = f"{type(value).__name__} of {len(contents)}"
             self._hash.update(f"{text}\n".encode())
+
+    @contextlib.contextmanager
+    def _looking(self) -> Iterator[None]:
+        """Looking into the user's objects runs their code, which may raise anything."""
+        try:
+            yield
+        except Exception:
+            self._sees_all = False
 
     def _contents(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -164,12 +171,12 @@ class _Stamp:
         """Take an object apart as pickle does. One that holds a file or a connection raises an error."""
         if hasattr(value, "cache_info") and value.cache_info().currsize:
             raise _Unseen
+        # An object may leave some of its values out of a pickle.
+        own = getattr(value, "__dict__", {}) if self._is_own(type(value).__module__) else None
         reduce = copyreg.dispatch_table.get(type(value))
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(parts, str):
             parts = (parts,)
-        # An object may leave some of its values out of a pickle.
-        own = getattr(value, "__dict__", {}) if self._is_own(type(value).__module__) else None
         listed = [list(part) if isinstance(part, Iterator) else part for part in parts]
         return [type(value), own and _members(value), getattr(value, "__wrapped__", None), *listed]
 
@@ -186,7 +193,10 @@ class _Stamp:
         if "getattr" in names:
             self._names.update(text for code in codes for text in code.co_consts if isinstance(text, str))
         used = {name: scope.get(name, vars(builtins).get(name)) for name in names}
-        imported = [self._imported(*each, scope.get("__package__")) for code in codes for each in _imports(code)]
+        imported = []
+        for each in (each for code in codes for each in _imports(code)):
+            with self._looking():
+                imported.append(self._imported(*each, scope.get("__package__")))
         return [function.__code__, used, imported, *held]
 
     def _of_class(self, kind: type) -> list[Any]:

@@ -12,7 +12,7 @@ from airflow_llm_provider.checkpoint.destination import COPIES, Destination
 from airflow_llm_provider.job import Job, upstream_jobs
 from airflow_llm_provider.modes import Mode
 from airflow_llm_provider.modes.prompts.reader import columns_named
-from airflow_llm_provider.modes.user_code import code_stamp, version_of
+from airflow_llm_provider.modes.user_code import code_stamp
 from airflow_llm_provider.planning.memory import give_large_buffers_back
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.base import Source
@@ -80,7 +80,7 @@ def open_jobs(jobs: Sequence[Job], logins: Logins, run: RunInfo | None = None, *
             destination=Destination(outputs, job.folder),
             inputs=inputs,
             outputs=outputs,
-            code=version_of(job) if (stamp := code_stamp(job)) is None else stamp,
+            code=code_stamp(job),
             upstream=others,
             writes=writes,
             nearly_described=nearly_described,

@@ -18,6 +18,7 @@ from airflow_llm_provider.modes.prompts.conversations import (
     sendable,
 )
 from airflow_llm_provider.modes.prompts.template import Template, mentioned
+from airflow_llm_provider.modes.reads import is_listening, noting_reads
 from airflow_llm_provider.modes.watchdog import CodeWatch
 from airflow_llm_provider.sources.as_written import AS_WRITTEN, for_function, typed_columns, unpack
 from airflow_llm_provider.sources.batch_file import BATCH_FILE_COLUMNS
@@ -114,7 +115,7 @@ class PromptReader:
     def _prompt(self, row: Row, row_id: str | None) -> object:
         if callable(function := self._job.prompt):
             own = for_function(row, self._schema)
-            with CodeWatch("The prompt function", self._job.stall_timeout, row_id):
+            with CodeWatch("The prompt function", self._job.stall_timeout, row_id), noting_reads(is_listening()):
                 try:
                     return function(own)
                 except (Exception, SystemExit) as error:
