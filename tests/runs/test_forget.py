@@ -169,6 +169,21 @@ def test_a_finished_destination_keeps_nothing_of_a_row_that_has_left_it(bench, l
     assert fake_server.prompts == []
 
 
+def test_calls_go_with_their_rows_also_if_no_result_was_ever_saved(bench, lake, job):
+    bench.write(ROWS)
+    job(steps=two_calls, answer_cache=None)
+    for file in bench.destination.rglob("*"):  # This is what a kill leaves before the journal's first file.
+        if file.is_file() and file.name != "_plan.json" and file.parent.name != "_calls":
+            file.unlink()
+    bench.write({name: [*values, "new"] for name, values in OTHERS.items()})
+    with pytest.raises(Paused):
+        job(steps=two_calls, answer_cache=None, pause_at="2020-01-01T00:00:00Z")
+    assert holding(lake)
+    assert "nothing says yet whose they are" in "".join(erase(lake).not_erased)
+    assert job(steps=two_calls, answer_cache=None)["rows"] == 4
+    assert holding(lake) == erase(lake).not_erased == []
+
+
 def test_a_chain_and_its_evals_go_on_without_the_rows(bench, lake, job, fake_server):
     bench.write(ROWS | {"id": ["a", "zelda-1", "b", "zelda-2", "c"]})
     second = {"source": str(lake / "out"), "destination": str(lake / "second"), "prompt": "SAY ${prompt}"}

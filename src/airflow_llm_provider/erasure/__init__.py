@@ -174,8 +174,9 @@ def _not_erased(storage: Storage, all_found: Sequence[Found], running: set[str])
             )
         if found.has_strays:
             yield (
-                f"{found.url} has answers of a cancelled batch, and nothing says yet whose they are. Run the job to "
-                "its end, and then this again. If the job is no longer wanted, delete its _calls folder."
+                f"{found.url} has answers of a cancelled batch or of a source that has changed, and nothing says yet "
+                "whose they are. Run the job to its end, and then this again. If the job is no longer wanted, delete "
+                "its _calls folder."
             )
         may_hold_rows = not found.is_finished and any((found.rows, found.in_shards, found.unsearched, found.has_unread))
         if may_hold_rows and any(batch.state != "deleted" for batch in Batches(Destination(storage, found.url)).all):

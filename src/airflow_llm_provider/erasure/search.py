@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import pyarrow.parquet as pq
 
-from airflow_llm_provider.checkpoint.batches import STRAYS
 from airflow_llm_provider.checkpoint.destination import COPIES, Destination
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
 from airflow_llm_provider.checkpoint.inventory import Inventory, Saved
 from airflow_llm_provider.checkpoint.plan import Part, Plan, Provenance
+from airflow_llm_provider.checkpoint.replaced import STRAYS
 from airflow_llm_provider.checkpoint.row_keys import is_erased, keys_of, split_keys
 from airflow_llm_provider.erasure.inputs import read_inputs
 from airflow_llm_provider.erasure.where import Where
@@ -41,7 +41,7 @@ class Found:
     #: The keys of their answers, and whether they may have others of which there is no record.
     keys: set[bytes] = field(default_factory=set)
     has_unknown_keys: bool = False
-    #: Whether its calls may hold the answers of a cancelled batch, which no row has taken yet.
+    #: Whether its calls may hold answers of which nothing says whose they are, such as a cancelled batch's.
     has_strays: bool = False
     #: The files in the copy of a query that hold such rows, each with how many.
     copies: dict[str, int] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from airflow_llm_provider.checkpoint.inventory import Inventory
 from airflow_llm_provider.checkpoint.journal import journal_files, write_journal
+from airflow_llm_provider.checkpoint.replaced import note_strays
 from airflow_llm_provider.checkpoint.tries import write_shares
 from airflow_llm_provider.checkpoint.wordings import WORDINGS
 from airflow_llm_provider.job import Job
@@ -97,6 +98,8 @@ def take_over(planned: PlannedJob, workers: int = 1) -> None:
     destination = planned.destination
     if planned.replaces_answers:  # These go first, so that a kill leaves either plan with all that was paid for.
         write_journal(destination, journal_files(carry_over(planned, Inventory(destination))))
+    if planned.strands_calls:
+        note_strays(destination)
     if planned.changes_parts:
         destination.withdraw_success()
     destination.take_over(planned.plan)

@@ -101,7 +101,17 @@ def draft(opened: OpenJob, inventory: Inventory, model: ModelIdentity, served_as
         pending=pending,
         changes_parts=bool(pending or inventory.footers.keys() - plan.parts.keys()),
         replaces_answers=bool(pending) and not all(plan.accepts(saved.name, saved.provenance) for saved in inventory),
+        strands_calls=_strands_calls(inventory, plan),
     )
+
+
+def _strands_calls(inventory: Inventory, plan: Plan) -> bool:
+    """Say whether a part that was under way has lost its shard. Only a saved result would say which rows it had."""
+    if not (inventory.has_calls and (old := inventory.plan)):
+        return False
+    shards, made = {(shard.name, shard.stamp) for shard in plan.shards}, inventory.right_parts(old)
+    under_way = (part.shard for name, part in old.parts.items() if name not in made)
+    return any((shard.name, shard.stamp) not in shards for shard in under_way)
 
 
 def _may_be_empty(opened: OpenJob, found: Listing) -> bool:

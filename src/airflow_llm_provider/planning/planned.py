@@ -26,6 +26,8 @@ class PlannedJob(OpenJob):
     changes_parts: bool = False
     #: Whether the destination holds results that the plan doesn't accept, some of whose answers may still be right.
     replaces_answers: bool = False
+    #: Whether the destination may have calls of rows that have left the source before any result of theirs was saved.
+    strands_calls: bool = False
     #: Results that no stamp could vouch for, and that have proved to be right.
     confirmed: Sequence[Saved] = ()
     #: What planning has paid for asking a remote server its model's name.

@@ -5,44 +5,30 @@ from collections.abc import Iterable
 
 import msgspec
 
-from airflow_llm_provider.checkpoint.batches import STRAYS
 from airflow_llm_provider.checkpoint.destination import CALLS, Destination
 from airflow_llm_provider.checkpoint.dropping import drop_answers
 from airflow_llm_provider.checkpoint.in_use import KeysInUse
 from airflow_llm_provider.checkpoint.inventory import Inventory
-from airflow_llm_provider.checkpoint.plan import FORMAT_VERSION, Plan
-from airflow_llm_provider.checkpoint.tries import RUNS
+from airflow_llm_provider.checkpoint.plan import Plan
+from airflow_llm_provider.checkpoint.replaced import REPLACED, Replaced
 from airflow_llm_provider.checkpoint.wordings import WORDINGS
 from airflow_llm_provider.planning import PlannedJob
 from airflow_llm_provider.reporting.report import RunReport
 from airflow_llm_provider.storage import join
 from airflow_llm_provider.threads import in_parallel
 
-_PREFIX = f"{RUNS}/replaced-"
-
-
-class _Replaced(msgspec.Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
-    #: The hash of each replaced part's rows.
-    rows: set[str]
-
 
 def note_replaced(inventory: Inventory, plan: Plan) -> None:
     """Note whose results are about to go, so that the job's last step still knows, in whichever try that comes."""
     if rows := _replaced(inventory, plan):
-        name = f"{_PREFIX}{uuid.uuid4().hex}.json"
-        inventory.destination.write(name, msgspec.json.encode(_Replaced(rows=rows)))
-
-
-def note_strays(destination: Destination) -> None:
-    """Note that the calls have gained answers whose rows may be gone, as those of a cancelled batch."""
-    destination.write(STRAYS, msgspec.json.encode(_Replaced(rows={"unknown"})))
+        name = f"{REPLACED}{uuid.uuid4().hex}.json"
+        inventory.destination.write(name, msgspec.json.encode(Replaced(rows=rows)))
 
 
 def remove_traces(planned: PlannedJob, inventory: Inventory, report: RunReport) -> None:
     """Remove what is left of earlier rows, unless the results that were replaced were of the very same rows."""
     destination, right = planned.destination, inventory.right_parts(planned.plan)
-    notes = [name for name in inventory.files if name.startswith(_PREFIX)]
+    notes = [name for name in inventory.files if name.startswith(REPLACED)]
     before = _replaced(inventory, planned.plan).union(*_noted(destination, notes))
     if before - {footer.provenance.digest.partition("-")[0] for footer in right.values()}:
         report.blank_earlier(planned)
@@ -61,4 +47,4 @@ def _replaced(inventory: Inventory, plan: Plan) -> set[str]:
 
 
 def _noted(destination: Destination, names: Iterable[str]) -> Iterable[set[str]]:
-    return (note.rows for name in names if (note := destination.read_json(name, _Replaced)))
+    return (note.rows for name in names if (note := destination.read_json(name, Replaced)))
