@@ -2,6 +2,9 @@
 
 import base64
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +12,10 @@ from airflow_llm_provider.checkpoint.destination import Destination
 from airflow_llm_provider.checkpoint.tries import read_tries
 from airflow_llm_provider.errors import EngineRefused, InvalidJob, Paused, TooManyErrors, WouldMixResults
 from airflow_llm_provider.job import parse_jobs
+from airflow_llm_provider.run import run
 from airflow_llm_provider.storage import Storage
-from airflow_llm_provider.types import Login
+from airflow_llm_provider.threads import Stop, run_until_stopped
+from airflow_llm_provider.types import Login, RunInfo
 from tests.support.fake_engine import answer_to, vector_of
 
 both = pytest.mark.parametrize("kind", ["openai", "anthropic"])
@@ -75,8 +80,9 @@ def test_a_rejected_row_has_its_error_and_a_transient_failure_goes_into_a_later_
             return 500, {"message": "The server had an error."}
         return (400, {"message": "The prompt is too long."}) if prompt == "bad" else None
 
-    service.answer = answer
-    bench.run(engine=service.engine(kind), max_attempts=3, max_error_rate=0.5)
+    service.answer, service.seconds = answer, 0.05
+    summary = bench.run(engine=service.engine(kind), max_attempts=3, max_error_rate=0.5)
+    assert (summary["retries"], summary["run_seconds"] >= 0.15) == (3, True)
     bench.assert_answered(prompts, but=[1, 3])
     assert bench.errors == {1: "too_long", 3: "unavailable"}
     assert [batch.size for batch in service.made] == [4, 2, 1]
@@ -157,6 +163,34 @@ def test_a_job_is_split_to_fit_the_accounts_queue(bench, service, kind, stated):
     bench.run(engine=service.engine(kind, queued_tokens=stated))
     assert_paid_once(bench, service, prompts)
     assert sum(batch.ending == "failed" for batch in service.made) == (kind == "openai" and not stated)
+
+
+@pytest.mark.parametrize(
+    ("budget", "paused"), [({"token_budget": 30}, 3), ({"cost_budget": 0.03}, 3), ({"token_budget": 110}, 0)]
+)
+def test_a_mapped_tasks_instances_count_each_others_open_batches(bench, service, budget, paused):
+    bench.write(4)
+    told, info, together = {}, RunInfo.new(), threading.Barrier(3)
+    service.seconds, engine = 0.2, service.engine(poll_seconds=0.1) | {"price": {"input": 1000, "output": 1000}}
+    engine["price"]["batch_discount"] = 0
+
+    def instance(index):
+        def meet(own):
+            told[index] = own
+            return [place for places in list(told.values()) for place in places]
+
+        job = bench.job(engine=engine, sampling={"max_tokens": 10}, destination=f"{bench.destination}/{index}")
+        own = replace(info, map_index=index, try_number=1, meet=meet)
+        together.wait()
+        try:
+            return run_until_stopped(run(parse_jobs(job | budget), {}, info=own), Stop())[0]["paused"]
+        except Paused:
+            return True
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(instance, range(3))) == paused
+    # A request holds about 24 tokens of the budget until it is billed for 7.
+    assert service.billed.total() == (1 if paused else 12)
 
 
 def test_a_budget_counts_what_is_sent_before_the_bill_comes(bench, service):

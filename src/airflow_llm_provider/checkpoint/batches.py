@@ -9,14 +9,12 @@ from typing import Any, Literal
 import msgspec
 
 from airflow_llm_provider.checkpoint.destination import Destination
-from airflow_llm_provider.checkpoint.tries import RUNS, RunStats, Try
+from airflow_llm_provider.checkpoint.tries import RunStats, Try
 from airflow_llm_provider.threads import in_parallel
 from airflow_llm_provider.types import KEY_BYTES, Bill
 
 FORMAT_VERSION = 1
 BATCHES = "_batches"
-#: This note is there from when ``_calls/`` gains answers that no row has taken, until the job has finished.
-STRAYS = f"{RUNS}/replaced-strays.json"
 
 _NAME = re.compile(rf"{BATCHES}/[0-9a-f]{{32}}\.json")
 
@@ -78,6 +76,12 @@ class Batch(msgspec.Struct, kw_only=True):
     @property
     def file(self) -> str:
         return f"{BATCHES}/{self.name}.json"
+
+    @property
+    def at_most(self) -> Try:
+        """A record with the highest bill that it can get."""
+        bill = Bill(self.prompt_tokens, 0, self.most_tokens - self.prompt_tokens)
+        return msgspec.structs.replace(self.sender, stats=RunStats(paid_tokens=bill.tokens, bill=bill))
 
     @property
     def is_open(self) -> bool:

@@ -42,6 +42,9 @@ class Ledger:
         self._instances = OtherInstances(jobs)
         #: What the run's other tries have paid, as far as their records have been read.
         self._by_others = Paid()
+        #: The most that the other instances' open batches can cost, and whether it is worth waiting for their bills.
+        self._held, self.awaits_bills = Paid(), False
+        self._reading = asyncio.Lock()
         # The rest is by the jobs' folders.
         self._readers = {one.job.folder: TryReader(one.destination) for one in jobs}
         self._stored: dict[str, list[Try]] = {folder: [] for folder in self._readers}
@@ -94,9 +97,19 @@ class Ledger:
         """Say whether the budgets allow requests that are paid for only later, as those of a batch are."""
         if not self._has_budget:
             return True
-        left = self._left()
-        cost = cost_of(bill, self._price, through_batch=True) if self._price else 0
-        return bill.tokens <= left.get("token_budget", math.inf) and cost <= left.get("cost_budget", math.inf)
+        left, tokens = self._left(), bill.tokens + self._held.tokens
+        cost = cost_of(bill, self._price, through_batch=True) + (self._held.cost or 0) if self._price else 0
+        return tokens <= left.get("token_budget", math.inf) and cost <= left.get("cost_budget", math.inf)
+
+    async def confirm(self, bill: Bill) -> bool:
+        """Say whether there is still room, once a batch's record is stored.
+
+        Each instance stores its record before it reads the others', so of two that race, at least one sees the other.
+        """
+        if not (self._run.meet and self._has_budget):
+            return True
+        await self._read_tries()
+        return self.has_room_for(bill)
 
     def _paid(self) -> tuple[int, float]:
         """Return the tokens and the money that the run has paid."""
@@ -162,9 +175,12 @@ class Ledger:
                 self._run.id, self._plans[folder][0].id if folder in self._plans else None
             )
 
-        self._stored = dict(zip(self._readers, await off_loop(list, in_parallel(read, self._readers)), strict=True))
-        if self._has_budget and self._workers == 1:  # A group's workers are mapped too, but have the same folders.
-            await off_loop(self._instances.read)
+        async with self._reading:  # An older reading must not land after a newer one.
+            self._stored = dict(zip(self._readers, await off_loop(list, in_parallel(read, self._readers)), strict=True))
+            if self._has_budget and self._workers == 1:  # A group's workers are mapped too, but have the same folders.
+                await off_loop(self._instances.read)
+        self._held = paid_by((batch.at_most for batch in self._instances.batches), self._price)
+        self.awaits_bills = self._instances.may_release
         own = {recorder.record.id for recorder in self._recorders.values()}
         stored = (one for tries in self._stored.values() for one in tries if one.id not in own)
         tries = [one for one in stored if one.run_id == self._run.id] + self._instances.tries

@@ -74,6 +74,8 @@ class Outbox:
         self._renames = any(batch.renames for batch in tracker.batches.all)
         #: Whether this round sends no more, and whether that is for the budget's sake.
         self.is_closed = self.is_over_budget = False
+        #: Whether a mapped task's other instances hold the budget that it needs, so that a later round may have room.
+        self.awaits_others = False
         #: The keys of the requests that this round sends.
         self.added: set[bytes] = set()
         self._of_earlier_jobs = list(commitments.awaited[planned.job.answer_cache or ""])
@@ -112,7 +114,7 @@ class Outbox:
         batch = self._batch
         self._write(b"", last=True)
         batch.queued_before = self._commitments.queued_tokens - batch.prompt_tokens
-        await self._tracker.submit(batch, bytes(self._keys), self._file)
+        await self._tracker.submit(batch, bytes(self._keys), self._file, self._confirm)
         self.is_closed |= batch.state != "running"
         if not batch.is_open:
             self._commitments.release(batch)
@@ -126,10 +128,15 @@ class Outbox:
         self._commitments.release(self._batch)
         self._file, self._keys, self._size = None, bytearray(), 0
 
+    async def _confirm(self) -> bool:
+        self.awaits_others |= not (has_room := await self._ledger.confirm(self._commitments.unbilled))
+        return has_room
+
     def _has_room(self, prompt: int, completion: int) -> bool:
         commitments, unbilled = self._commitments, self._commitments.unbilled
         wanted = Bill(unbilled.prompt_tokens + prompt, 0, unbilled.completion_tokens + completion)
         self.is_over_budget = not self._ledger.has_room_for(wanted)
+        self.awaits_others = self.is_over_budget and self._ledger.awaits_bills
         fits = commitments.queued_tokens + prompt <= self._room and commitments.requests < _MOST_REQUESTS_OUT
         return (fits or not commitments.requests) and not (self.is_over_budget or self._ledger.allowance.reached)
 

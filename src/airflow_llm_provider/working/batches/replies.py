@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from airflow_llm_provider.checkpoint.batches import Batch
+from airflow_llm_provider.checkpoint.replaced import note_strays
 from airflow_llm_provider.checkpoint.reuse import STRAY
 from airflow_llm_provider.engines.batch_apis.base import BatchStatus, Result
 from airflow_llm_provider.errors import EngineRefused, RowFailed, SuspectedRefusal
@@ -16,7 +17,6 @@ from airflow_llm_provider.threads import off_loop
 from airflow_llm_provider.types import Answer, Bill, RowError
 from airflow_llm_provider.working.batches.downloaded import Downloaded
 from airflow_llm_provider.working.batches.tracker import Tracker
-from airflow_llm_provider.working.departures import note_strays
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class OpenBatch:
     batch: Batch
     #: A flag for each request that a row has made in this round.
     claimed: bytearray
+    #: How many of its requests an earlier batch of this try has failed.
+    retries: int = 0
     #: The rest is known once it has ended, and has been downloaded.
     is_read: bool = False
     status: BatchStatus | None = None
@@ -123,6 +125,7 @@ class Replies:
             if batch.state == "intended" or not (batch.is_open or (is_own and batch.failed)):
                 continue
             keys, one = await off_loop(tracker.batches.keys, batch), OpenBatch.of(batch)
+            one.retries = sum(key in self.failures for key in keys)
             if batch.state == "ended" and scratch.size < (room // 2 or _BYTES_WITHOUT_A_DISK):
                 await one.read(tracker, scratch)
             if is_own and (one.is_read or not batch.is_open):

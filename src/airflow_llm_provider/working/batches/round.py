@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -41,7 +42,10 @@ async def answer_in_batches(planned: PlannedJob, turn: Turn, commitments: Commit
                         await tracker.cancel(batches.all, "the job has failed")
                 raise
     tries = await off_loop(read_tries, planned.destination, run.id)
-    return [one.stats for one in tries if (one.task_id, one.try_number) == (run.task_id, run.try_number)]
+    rounds = [one for one in tries if (one.task_id, one.try_number) == (run.task_id, run.try_number)]
+    if any(one.stats.paid_tokens for one in rounds):  # The service works between the rounds.
+        rounds[-1].stats.run_seconds = (rounds[-1].saved_at - rounds[0].started_at).total_seconds()
+    return [one.stats for one in rounds]
 
 
 class Round:
@@ -86,7 +90,7 @@ class Round:
         else:
             batch.billed_to = worker.record.name
             await self._tracker.save(batch)
-            worker.pay(one.bill)
+            worker.pay(one.bill, one.retries)
         return True
 
     async def _see_to_unclaimed(self, new: Sequence[OpenBatch], running: Sequence[OpenBatch], round_id: str) -> None:
@@ -116,7 +120,9 @@ class Round:
 
     async def _conclude(self, worker: BatchWorker, outbox: Outbox) -> None:
         batches, failure, has_rows_left = self._batches.all, self._failure(), bool(worker.put_off)
-        if outbox.is_over_budget and not self._commitments.requests:
+        if outbox.awaits_others:
+            log.info("The task's other instances hold the rest of the budget, so rows wait for their batches' bills.")
+        elif outbox.is_over_budget and not self._commitments.requests:
             log.info("What is left of the budget might not cover one more request, with all its max_tokens.")
             self._allowance.reach("token_budget" if self._job.token_budget else "cost_budget")
         if self._allowance.reached:
@@ -140,8 +146,9 @@ class Round:
         out = [batch for batch in self._batches.all if batch.is_out]
         if job.pause_at and not self._allowance.reached:
             until = pause_time(job.pause_at, datetime.now(UTC), self._planned.run.zone).timestamp()
-        if not (out or self._commitments.requests):  # The queue is full of others' batches.
-            until = time.time() + poll_seconds(job.engine)
+        if not (out or self._commitments.requests):  # Others' batches fill the queue, or hold the budget.
+            # Instances that have given way to each other must not meet again.
+            until = time.time() + poll_seconds(job.engine) * random.uniform(0.5, 1)
         log.info(
             "%s%s. The service has %d batch(es), with %s requests.",
             f"{job.name}: " if job.name else "",

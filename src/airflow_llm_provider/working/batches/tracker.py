@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import IO
 
 from airflow_llm_provider.checkpoint.batches import Batch, Batches
@@ -41,12 +41,19 @@ class Tracker:
     async def save(self, batch: Batch) -> None:
         await off_loop(self.batches.save, batch)
 
-    async def submit(self, batch: Batch, keys: bytes, file: IO[bytes]) -> None:
-        """Make a batch. Its record always says whether it may exist, so a kill at any point leaves no doubt unseen."""
+    async def submit(self, batch: Batch, keys: bytes, file: IO[bytes], confirm: Callable[[], Awaitable[bool]]) -> None:
+        """Make a batch. Its record always says whether it may exist, so a kill at any point leaves no doubt unseen.
+
+        :param confirm: Is asked once the record is stored. If it says no, the record goes, and nothing is sent.
+        """
         service = self.service
         newest, _ = await service.page(None, 1)
         batch.since, batch.others = newest[0].created_at if newest else 0, [one.id for one in newest]
         await off_loop(self.batches.add, batch, keys)
+        if not await confirm():
+            batch.state = "deleted"
+            await off_loop(self.batches.remove, batch)
+            return
         try:
             batch.file_id = await service.upload(batch.name, file)
             batch.state = "asked"

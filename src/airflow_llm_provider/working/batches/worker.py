@@ -44,15 +44,16 @@ class BatchWorker(Worker):
         self.put_off = Counter[int]()
         # The rows of each part that needed no request, and those whose answers were reused.
         self._unasked, self._reused = Counter[int](), Counter[int]()
-        self._bill = Bill()
+        self._bill, self._retries = Bill(), 0
 
     @property
     def record(self) -> Try:
         return self._recorder.record
 
-    def pay(self, bill: Bill) -> None:
+    def pay(self, bill: Bill, retries: int) -> None:
         """Count a batch's bill, before the run begins. The try's record then holds it from its first save on."""
         self._bill.add(bill)
+        self._retries += retries
 
     async def pause(self) -> None:
         """End the round as a pause, after it has run."""
@@ -64,6 +65,7 @@ class BatchWorker(Worker):
         stats = self._progress.stats
         with self._turn.asking(self._job.limits(self._mode), stats, lambda: self._waiting) as queue:
             queue.pay(self._bill)
+            queue.retries += self._retries
             self._progress.note(queue)
             await first_of(all_of(self._read(queue), self._send(queue)), queue.failed())
         for position in self.put_off:  # These are counted in the round that finishes their part.
