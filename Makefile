@@ -28,7 +28,7 @@ lint: .venv/.ready
 	AIRFLOW_HOME=$(CURDIR)/.venv/airflow $(BIN)/python tests/check_imports.py
 
 test-real: .venv/.ready $(REAL)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadscope --no-loadscope-reorder --durations 25 tests/real
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadscope --no-loadscope-reorder --durations 25 tests/real
 
 # It installs nothing, since it is for a machine without a network.
 test-gpu:

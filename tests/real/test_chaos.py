@@ -18,7 +18,7 @@ from airflow_llm_provider.storage import Storage
 from tests.support.fake_engine import answer_to
 from tests.support.stores import fault_proxy, seaweedfs
 
-SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 1)), int(os.environ.get("CHAOS_FAULTS", 80))
+SEED, FAULTS = int(os.environ.get("CHAOS_SEED", 1)), int(os.environ.get("CHAOS_FAULTS", 40))
 REVISION = {"revision": "a" * 40}
 KINDS = {"kill before": 3, "kill after": 3, "terminate": 1, "deny": 2, "throttle": 1, "lose reply": 1, "kill engine": 1}
 

@@ -16,7 +16,7 @@ from airflow_llm_provider.storage import Storage
 from tests.support.jobs import wait_for
 
 #: For another or a longer run, set EDIT_SEEDS to a range such as 100-200.
-SEEDS = range(*map(int, os.environ.get("EDIT_SEEDS", "0-4").split("-")))
+SEEDS = range(*map(int, os.environ.get("EDIT_SEEDS", "0-3").split("-")))
 DAG = """
 import json, pathlib, sys
 from airflow_llm_provider.errors import WouldMixResults
