@@ -61,6 +61,27 @@ def test_a_crashed_engine_restarts_in_its_place_and_the_job_can_then_move_to_the
     assert task.run(engine=task.engine({"kind": "process"}))["new_rows"] == 0
 
 
+def test_a_head_that_fails_while_another_node_is_silent_costs_no_restart(box, new_task, caplog):
+    caplog.set_level("INFO")
+    task = new_task()
+    prompts = task.write(["WAIT"])
+    engine = task.engine(RUNTIME | {"ssh_conn_id": ["one", "two"], "trusted_network": True}, {"nodes": 2})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(task.run, as_logins({"one": box.login, "two": box.login}), engine=engine, max_restarts=0)
+        wait_for(lambda: task.fake.requests or running.done())
+        follower = int(Path(f"{agents(caplog)[0]}-1/pid").read_text())
+        os.kill(follower, signal.SIGSTOP)
+        try:
+            next(one for one in task.engines if "--headless" not in one.cmdline()).kill()
+            wait_for(lambda: "It will be replaced" in caplog.text or running.done(), 20)
+        finally:
+            os.kill(follower, signal.SIGCONT)
+            task.go()
+    assert running.result()["restarts"] == 0
+    task.assert_answered(prompts)
+    assert (task.fake.starts, task.engines) == (4, [])
+
+
 def test_places_whose_engine_never_answers_are_not_replaced_for_ever(box, new_task, caplog):
     caplog.set_level("INFO")
     task = new_task()

@@ -14,7 +14,7 @@ import pytest
 from airflow_llm_provider.engines import MII, VLLM
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.base import Deployment
-from airflow_llm_provider.runtimes.launched import demand_of
+from airflow_llm_provider.runtimes.host import demand_of
 from airflow_llm_provider.runtimes.local.devices import Lease, lease_devices, widest
 from airflow_llm_provider.runtimes.local.hardware import Device, Gpus, Hardware, Tpus
 from airflow_llm_provider.runtimes.local.installation import Installation
@@ -34,6 +34,21 @@ for os.environ["FAKE_GPUS"], env, size in json.load(sys.stdin):
         print(" ".join(str(gpus.variables(x)["CUDA_VISIBLE_DEVICES"]) for x in gpus.groups(gpus.devices, size)))
     except EngineError as error:
         print("error:", error)
+"""
+ASK_TWICE = """
+import asyncio, contextlib
+from airflow_llm_provider.runtimes.local.installation import Installation
+from airflow_llm_provider.runtimes.local.launcher import Launcher
+
+async def main():
+    async with contextlib.AsyncExitStack() as held:
+        launcher = Launcher(Installation(), "here", held, print)
+        demand = dict(kind="vllm", accelerators=["gpu"], tensor_parallel=4, widths=[4], replicas=1, patience=1)
+        await launcher.survey(demand, ["sh"], "", False)
+        for leases in await asyncio.wait_for(asyncio.gather(launcher.lease(), launcher.lease()), 20):
+            print(*leases[0]["devices"])
+
+asyncio.run(main())
 """
 # The machine's GPUs, CUDA_VISIBLE_DEVICES, CUDA_DEVICE_ORDER, the size of a group, and what each group's engine gets.
 SIGHTS = [
@@ -162,6 +177,10 @@ def test_replicas_fill_the_gpus_that_the_runtime_allows(four_gpus, bench, monkey
     starts = [bench.fake.start(number) for number in range(bench.fake.starts)]
     assert sorted(map(given, starts)) == [("1", "1"), ("3", "1")]
     assert {start["env"]["CUDA_DEVICE_ORDER"] for start in starts} == {"PCI_BUS_ID"}
+
+
+def test_a_task_that_asks_again_does_not_wait_for_its_own_lease(four_gpus):
+    assert subprocess.check_output([sys.executable, "-c", ASK_TWICE], text=True) == "0 1 2 3\n" * 2
 
 
 def test_too_few_gpus_are_refused_before_the_start(four_gpus, bench):

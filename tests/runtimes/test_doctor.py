@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 
 import pytest
 
+from tests.support import fake_engine
 from tests.support.accelerators import build_nvidia_smi, build_nvml
 
 
@@ -62,3 +64,40 @@ def test_a_server_that_is_running_already_is_only_asked(doctor, bench):
         assert bench.fake.survivors
     assert done.failed == []
     assert "not checked  This runtime starts nothing" in done.stdout
+
+
+DAG = """
+from airflow.sdk import DAG
+from airflow_llm_provider.engines import VLLM
+from airflow_llm_provider.operators import BatchInferenceOperator
+from airflow_llm_provider.runtimes import Process
+
+
+class Mine(VLLM):
+    def launch(self, placement):
+        print("Mine is starting.", flush=True)
+        return super().launch(placement)
+
+
+def local():
+    class Local(VLLM):
+        pass
+
+    return Local
+
+
+with DAG("reviews"):
+    for engine in (Mine, local()):
+        engine = engine(model="fake/model", revision="1", runtime=Process(command={command!r}, env={env!r}))
+        BatchInferenceOperator(task_id=type(engine).__name__, engine=engine, source="in", destination="out")
+"""
+
+
+def test_an_engine_may_be_defined_in_a_dag_file_and_print(bench):
+    dag = DAG.format(command=[sys.executable, fake_engine.__file__], env=bench.fake.env())
+    (bench.folder / "dag.py").write_text(dag)
+    done = bench.cli("doctor", "dag.py:Mine")
+    assert (done.returncode, bench.fake.survivors) == (0, []), done.stdout + done.stderr
+    assert "processes are gone" in done.stdout
+    assert "Mine is starting." in done.stderr
+    assert "at the top level of their files" in bench.cli("doctor", "dag.py:Local").stderr

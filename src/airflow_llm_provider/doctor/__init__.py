@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
 import logging
 import pickle
@@ -13,6 +14,7 @@ from typing import Any
 
 from airflow_llm_provider.doctor.aftermath import Aftermath
 from airflow_llm_provider.doctor.report import Report
+from airflow_llm_provider.errors import InvalidJob
 from airflow_llm_provider.job import Job
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.runtimes.local import guardian
@@ -57,6 +59,7 @@ async def _task(
     deployment: Deployment, probes: Sequence[Request]
 ) -> AsyncIterator[tuple["subprocess.Popen[bytes]", dict[str, Any]]]:
     """Start the task, and give it with its first word. It gets its secrets through a pipe."""
+    given = _pickled(deployment, probes)
     task = subprocess.Popen(  # noqa: ASYNC220
         [sys.executable, "-P", "-c", _TASK, *sys.path],
         stdin=subprocess.PIPE,
@@ -67,10 +70,23 @@ async def _task(
     assert task.stdin
     assert task.stdout
     try:
-        await off_loop(pickle.dump, (deployment, probes), task.stdin)
+        await off_loop(task.stdin.write, given)
         said = await off_loop(task.stdout.readline)
         yield task, json.loads(said) if said else {"error": "Its task failed, as the log above shows."}
     finally:
         task.stdin.close()
         await asyncio.shield(off_loop(task.wait))
         task.stdout.close()
+
+
+def _pickled(deployment: Deployment, probes: Sequence[Request]) -> bytes:
+    """The files of the engine's and the runtime's classes come first, since a Dag file can't be imported by name."""
+    classes = type(deployment.engine), type(deployment.engine.runtime)
+    try:
+        files = {one.__module__: inspect.getfile(one) for one in classes}
+        return pickle.dumps(files) + pickle.dumps((deployment, probes))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InvalidJob(
+            f"The doctor can't pass the engine to a task of its own: {error}. Define the classes and functions that "
+            "the engine and its runtime use at the top level of their files."
+        ) from None

@@ -32,17 +32,20 @@ class Aftermath:
 
     async def examine(self, children: set[guardian.Identity], place: str | None, nodes: Sequence[Traces]) -> None:
         """:param children: The processes that the task had on the worker."""
+        await all_of(self._children(children), *([self._unless_unseen(place, self._place(place))] if place else []))
+        for machine in dict.fromkeys(node["machine"] for node in nodes):
+            on_it = [node for node in nodes if node["machine"] == machine]
+            await self._unless_unseen(machine, self._machine(machine, on_it))
+        if not nodes:
+            self.report.add(None, "This runtime starts its engine in its own way, so its machines weren't seen.")
+        # Not after Ctrl-C, when these may be the very processes that are removing a container or a place.
+        await off_loop(guardian.end_all, children, None, 0)
+
+    async def _unless_unseen(self, name: str, look: Awaitable[None]) -> None:
         try:
-            await all_of(self._children(children), *([self._place(place)] if place else []))
-            for machine in dict.fromkeys(node["machine"] for node in nodes):
-                try:
-                    await self._machine(machine, [node for node in nodes if node["machine"] == machine])
-                except ProviderError as error:
-                    self.report.add(None, f"{machine} could not be looked at after the kill. {error}")
-            if not nodes:
-                self.report.add(None, "This runtime starts its engine in its own way, so its machines weren't seen.")
-        finally:
-            await off_loop(guardian.end_all, children, None, 0)
+            await look
+        except ProviderError as error:
+            self.report.add(None, f"{name} could not be looked at after the kill. {error}")
 
     async def _children(self, children: set[guardian.Identity]) -> None:
         if left := await self._until_none(lambda: off_loop(guardian.family, children)):

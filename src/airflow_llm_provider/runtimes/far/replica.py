@@ -20,6 +20,9 @@ from airflow_llm_provider.runtimes.replica import Replica
 from airflow_llm_provider.threads import all_of, off_loop
 from airflow_llm_provider.types import Accelerator
 
+# An agent speaks every second.
+_MISSING_SECONDS = 3
+
 
 @contextlib.asynccontextmanager
 async def far_replicas(
@@ -112,7 +115,12 @@ class _FarReplica(LaunchedReplica):
 
     @property
     def preempted(self) -> bool:
-        return bool(self.place and self.place.ended and self.place.ended.preempted)
+        if not self.place:
+            return False
+        if self.place.ended:
+            return self.place.ended.preempted
+        # The head may fail for want of a node long before orphan_timeout says that the node is lost.
+        return any(node.silence > _MISSING_SECONDS for node in self.place.nodes[1:])
 
     async def ready(self) -> None:
         async with self._getting_ready:

@@ -161,7 +161,9 @@ def main() -> int:
             if select.select([0], [], [], 0.05)[0]:
                 break
     finally:
-        end_all(known | marked(folder), os.getpid(), GRACE_SECONDS)
+        end_all(known, os.getpid(), GRACE_SECONDS)
+        # Only now, since reading the environment of any process that is stuck in a driver can block.
+        end_all(marked(folder), None, grace=0)
         _reap(0)
         clean_up(folder.with_suffix(".record"), given["cleanup"])
         if os.getppid() != given["task"]:  # A fork of the dead task would otherwise keep them.

@@ -49,7 +49,8 @@ class Launcher:
             Containers(installation, machine) if installation.in_docker else Processes(installation, machine)
         )
         self._engines: dict[str, _Engine] = {}
-        self._leased = contextlib.AsyncExitStack()
+        self._leased, self._leasing = contextlib.AsyncExitStack(), asyncio.Lock()
+        self._leases: Sequence[Lease] = ()
         held.push_async_callback(self.release)
 
     async def hash_files(self, paths: list[str]) -> dict[str, dict[str, str] | None]:
@@ -79,11 +80,12 @@ class Launcher:
 
     async def lease(self) -> list[dict[str, Any]]:
         """Wait for the devices of all the replicas, and describe each replica's."""
-        self._leases: Sequence[Lease] = (
-            [granted_lease(self._demand)]
-            if self._demand.granted
-            else await self._leased.enter_async_context(lease_devices(self._demand, self._hardware))
-        )
+        async with self._leasing:  # A task that gave up waiting may ask again, and must not wait for its own lease.
+            self._leases = self._leases or (
+                [granted_lease(self._demand)]
+                if self._demand.granted
+                else await self._leased.enter_async_context(lease_devices(self._demand, self._hardware))
+            )
         return [
             {"devices": self._starter.device_numbers(lease), "tensor_parallel": lease.tensor_parallel}
             for lease in self._leases
@@ -91,6 +93,7 @@ class Launcher:
 
     async def release(self) -> None:
         """Give the devices back. ``lease`` may be called again."""
+        self._leases = ()
         await self._leased.aclose()
 
     async def reserve(self, ports: int, fixed_port: int | None) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Cluster(Site):
             await asyncio.sleep(0.3)
 
     async def remains(self, name: str) -> bool:
-        return name in (await self._run(f"squeue --format=%j {_ours(name)}")).output
+        return name in (await self._run(f"squeue --all --format=%j {_ours(name)}")).output
 
     async def close(self) -> None:
         await self._shell.close()
