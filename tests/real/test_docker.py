@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -317,3 +318,9 @@ def test_real_vllm_answers_from_a_container_with_a_model_in_object_storage(bench
     france, italy = (row["llm_response"] for row in bench.rows)
     assert "Paris" in france
     assert "Rome" in italy
+
+
+def test_the_doctor_sees_the_container_go(bench):
+    done = bench.cli("doctor", bench.job_file(engine=in_docker(bench)))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"^ok +On this worker, the container airflow-llm-\w+ is gone", done.stdout, re.MULTILINE)

@@ -131,6 +131,22 @@ def test_a_container_on_the_host_is_pulled_run_and_removed_after_a_sigkill(box, 
     assert password not in task.log
 
 
+def test_two_nodes_in_containers_meet_on_their_hosts_network(box, new_task):
+    """There is one daemon, so both Connections lead to its host."""
+    task = new_task()
+    prompts = task.write(3)
+    with daemon.private_daemon() as socket:
+        client = docker.APIClient(f"unix://{socket}")
+        client.import_image_from_data(daemon.layer(), "nearly-empty", "1")
+        inner = {"kind": "docker", "image": "nearly-empty:1", "volumes": [*daemon.LENT, f"{task.folder}:{task.folder}"]}
+        runtime = {"runtime": inner, "ssh_conn_id": ["far", "other"], "trusted_network": True}
+        env = {"DOCKER_HOST": f"unix://{socket}", "FAKE_GPUS": "", "PATH": f"{VENVS}/docker/usr/bin:/usr/bin"}
+        start(task, box, runtime, {"nodes": 2}, logins={"other": box.login}, env=env).ends_with(0)
+        assert client.containers(all=True) == []
+    task.assert_answered(prompts)
+    assert task.log.count("--host 127.0.0.1") == task.fake.starts == 2
+
+
 def test_cancelled_and_preempted_jobs_are_replaced_and_other_jobs_are_left_alone(cluster, new_task):
     theirs = cluster.run(
         "sbatch --parsable --output=/dev/null --partition=urgent --gres=gpu:2 --wrap 'sleep 600'"

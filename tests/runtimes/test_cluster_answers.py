@@ -9,7 +9,7 @@ from airflow_llm_provider.engines import VLLM
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes import Deployment, Kubernetes
 from airflow_llm_provider.runtimes.far.shell import Shell
-from airflow_llm_provider.runtimes.far.site import Waiting
+from airflow_llm_provider.runtimes.far.site import Pending
 from airflow_llm_provider.runtimes.kubernetes import manifest, status
 from airflow_llm_provider.runtimes.kubernetes.proxy import proxy_for
 from airflow_llm_provider.runtimes.kubernetes.site import Cluster
@@ -26,7 +26,7 @@ def pulling(message, tries=1):
 
 @pytest.mark.parametrize("trouble", ["i/o timeout", "503 Service Unavailable", "429 Too Many Requests", "EOF"])
 def test_a_registry_that_is_in_trouble_is_waited_for_but_not_for_ever(trouble):
-    assert isinstance(pulling(TOKEN + trouble, tries=3), Waiting)
+    assert isinstance(pulling(TOKEN + trouble, tries=3), Pending)
     with pytest.raises(EngineError, match="can't be pulled"):
         pulling(TOKEN + trouble, tries=6)
 
@@ -39,7 +39,7 @@ def test_a_registry_that_refuses_is_final():
 @pytest.mark.parametrize("reason", ["status unknown for quota: gpus", 'serviceaccount "default" not found'])
 def test_a_namespace_that_is_not_ready_yet_is_waited_for(reason):
     event = {"reason": "FailedCreate", "message": f'Error creating: pods "a" is forbidden: {reason}'}
-    assert isinstance(status.without_pod({"spec": {}}, [event]), Waiting)
+    assert isinstance(status.without_pod({"spec": {}}, [event]), Pending)
 
 
 def test_an_eviction_for_disk_is_told_from_any_other():
@@ -103,6 +103,6 @@ def test_the_limit_of_one_slurm_partition_is_final_only_if_there_is_no_other(tmp
         return asyncio.run(cluster.status("ours"))
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    assert isinstance(pending_in("long,gpu"), Waiting)
+    assert isinstance(pending_in("long,gpu"), Pending)
     with pytest.raises(InvalidJob, match="will never start"):
         pending_in("gpu")

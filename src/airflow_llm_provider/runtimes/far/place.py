@@ -15,7 +15,7 @@ from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.runtimes.far.certificates import new_certificate
 from airflow_llm_provider.runtimes.far.node import Node
 from airflow_llm_provider.runtimes.far.program import agent_program
-from airflow_llm_provider.runtimes.far.site import Ended, Partial, Running, Site, Unreachable, Waiting
+from airflow_llm_provider.runtimes.far.site import Ended, Partial, Pending, Running, Site, Unreachable
 from airflow_llm_provider.runtimes.far.tls import pinned
 from airflow_llm_provider.threads import all_of, first_of
 
@@ -59,14 +59,14 @@ class Place:
         program = agent_program(own, finds_gpus=site.is_host)
         self.title = await site.submit(self.name, program, port)
 
-    async def wait(self, waiting: Callable[[Waiting], None]) -> Running | Ended:
+    async def wait(self, waiting: Callable[[Pending], None]) -> Running | Ended:
         """Wait until it runs. ``waiting`` hears each reason why it doesn't yet, and may raise to give up."""
         started = whole_at = time.monotonic()
         while True:
             try:
                 status = await self.site.status(self.name)
             except Unreachable as error:
-                status = Waiting(str(error))
+                status = Pending(str(error))
             if isinstance(status, Ended):
                 return status
             # An agent that runs before the others must hear from us, or it would end itself.
@@ -84,7 +84,7 @@ class Place:
             # A place may be granted at any moment, and its agent must hear from us in time.
             await asyncio.sleep(min(0.3 + (time.monotonic() - started) / 10, 10, self.orphan_timeout / 4))
 
-    async def hold(self, linked: Callable[[str], None], waiting: Callable[[Waiting], None]) -> Ended:
+    async def hold(self, linked: Callable[[str], None], waiting: Callable[[Pending], None]) -> Ended:
         """Keep the links up until the place ends. ``linked`` is told the route, once every agent has answered."""
         signs = self._watch(), self._why_it_left(), *(self._silence(node, waiting) for node in self.nodes)
         ended = await first_of(self._once_reached(linked), *self._dialling.values(), *signs)
@@ -131,12 +131,12 @@ class Place:
                 return self._naming(dataclasses.replace(status, preempted=True))
         return self.ended
 
-    async def _silence(self, node: Node, waiting: Callable[[Waiting], None]) -> Ended:
+    async def _silence(self, node: Node, waiting: Callable[[Pending], None]) -> Ended:
         """An agent that we can't reach ends its place. So while that lasts, the agent has yet to start."""
         while (left := self.orphan_timeout - node.silence) > 0 or not node.way:
             if left <= 0:
                 reason = f"{self.title}{self._which(node)} doesn't answer yet. It tried: {node.trouble}"
-                waiting(Waiting(reason, holding=len(self.nodes)))
+                waiting(Pending(reason, holding=len(self.nodes)))
             await asyncio.sleep(left if left > 0 else 1)
         reason = f"was out of reach for orphan_timeout, {self.orphan_timeout:g} s{self._which(node)}"
         return Ended(reason, preempted=True)

@@ -49,7 +49,7 @@ class Whereabouts:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class Pending:
     reason: str
     #: How many of its nodes have their accelerators already, as a pod does while its image is pulled.
     holding: int = 0
@@ -101,7 +101,7 @@ class Site(ABC):
         """Ask for a place that runs the Python program on each node, and return what the log is to call it."""
 
     @abstractmethod
-    async def status(self, name: str) -> Waiting | Running | Ended:
+    async def status(self, name: str) -> Pending | Running | Ended:
         """Say how the place is doing, or raise if it can never run."""
 
     async def refuse_open(self, node: Whereabouts, address: str, port: int) -> None:  # noqa: B027

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from airflow_llm_provider.errors import EngineError
 from airflow_llm_provider.runtimes.far.place import Place
 from airflow_llm_provider.runtimes.far.remover import Remover
-from airflow_llm_provider.runtimes.far.site import Ended, Full, Partial, Running, Unreachable, Waiting
+from airflow_llm_provider.runtimes.far.site import Ended, Full, Partial, Pending, Running, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Tenancy:
         assert self._linked
         return await asyncio.shield(self._linked)
 
-    def waiting(self, status: Waiting, limit: float | None = None) -> None:
+    def waiting(self, status: Pending, limit: float | None = None) -> None:
         """Log why there is no place yet, and raise once that has lasted too long."""
         now = time.monotonic()
         self._hold(status.holding)
@@ -131,7 +131,7 @@ class Tenancy:
             self._count(place, ended, ran=isinstance(status, Running))
         except Unreachable as error:
             self._known |= isinstance(error, Full)
-            self.waiting(Waiting(str(error)), None if self._known else _UNREACHABLE_SECONDS)
+            self.waiting(Pending(str(error)), None if self._known else _UNREACHABLE_SECONDS)
             await asyncio.sleep(min(1 + (time.monotonic() - self._waiting_since) / 10, 30))
         finally:
             self._working = False
@@ -146,7 +146,7 @@ class Tenancy:
         log.info("%s gives %s back, and asks again in %.0f s, since %s.", self.name, place.title, pause, reason)
         until, self._said = time.monotonic() + pause, reason
         while time.monotonic() < until:
-            self.waiting(Waiting(reason))
+            self.waiting(Pending(reason))
             await asyncio.sleep(0.5)
 
     def _count(self, place: Place, ended: Ended, ran: bool) -> None:

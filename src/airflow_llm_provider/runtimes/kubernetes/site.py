@@ -14,7 +14,7 @@ from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.models.weights import is_hub_name
 from airflow_llm_provider.runtimes.base import Deployment
 from airflow_llm_provider.runtimes.far.peers import opens
-from airflow_llm_provider.runtimes.far.site import Ended, Forbidden, Full, Running, Site, Waiting, Whereabouts, directly
+from airflow_llm_provider.runtimes.far.site import Ended, Forbidden, Full, Pending, Running, Site, Whereabouts, directly
 from airflow_llm_provider.runtimes.far.tls import Reader, Writer
 from airflow_llm_provider.runtimes.kubernetes import manifest
 from airflow_llm_provider.runtimes.kubernetes.api import Api, Refused
@@ -100,7 +100,7 @@ class Cluster(Site):
             raise InvalidJob(f"The cluster refuses the engine's Job in {self._namespace}: {refusal}") from None
         return f"the Job {self._namespace}/{name}"
 
-    async def status(self, name: str) -> Waiting | Running | Ended:
+    async def status(self, name: str) -> Pending | Running | Ended:
         pods = await self._pods(name)
         for pod in pods:
             refuse_sidecars(pod)
@@ -118,7 +118,7 @@ class Cluster(Site):
         else:
             late = min((pod for pod in pods if pod not in started), key=placed.__contains__)
             status = pending(late, await self._events(late["metadata"]["name"]))
-        return Waiting(status.reason, len(placed), running) if isinstance(status, Waiting) else status
+        return Pending(status.reason, len(placed), running) if isinstance(status, Pending) else status
 
     async def refuse_open(self, node: Whereabouts, address: str, port: int) -> None:
         """The API server takes a NetworkPolicy even where nothing enforces it, so try the port from here."""
@@ -165,7 +165,7 @@ class Cluster(Site):
         }
         return Whereabouts(pod["spec"]["nodeName"], address, routes)
 
-    async def _lacking_pods(self, name: str) -> Waiting | Ended:
+    async def _lacking_pods(self, name: str) -> Pending | Ended:
         if not (job := await self._job(name)):
             return Ended("was deleted", preempted=True)
         return self._adapt(name, events := await self._events(name)) or without_pod(job, events, self.nodes)

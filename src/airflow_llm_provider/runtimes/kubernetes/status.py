@@ -8,7 +8,7 @@ from kubernetes.utils import parse_quantity
 
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.far.program import TRY_AGAIN
-from airflow_llm_provider.runtimes.far.site import Ended, Waiting
+from airflow_llm_provider.runtimes.far.site import Ended, Pending
 from airflow_llm_provider.runtimes.kubernetes.manifest import CONTAINER, Manifest
 
 _NO_SUCH_IMAGE = re.compile(
@@ -26,14 +26,14 @@ _QUOTA = re.compile(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\
 _NO_PYTHON = re.compile(r"python3.*(executable file not found|no such file)")
 
 
-def without_pod(job: Manifest, events: Sequence[Manifest], nodes: int = 1) -> Waiting | Ended:
+def without_pod(job: Manifest, events: Sequence[Manifest], nodes: int = 1) -> Pending | Ended:
     """Explain a Job that lacks a pod."""
     if job.get("status", {}).get("failed") or _condition(job, "Failed") or _condition(job, "FailureTarget"):
         return Ended("lost its pod, which was deleted or evicted", preempted=True)
     if job["spec"].get("suspend"):
-        return Waiting("its Job is suspended, as by a queue such as Kueue")
+        return Pending("its Job is suspended, as by a queue such as Kueue")
     if not (refusal := _latest([event for event in events if event.get("reason") == "FailedCreate"])):
-        return Waiting("its Job has no pod yet")
+        return Pending("its Job has no pod yet")
     if quota := _QUOTA.search(refusal):
         asked, limits = (dict(pair.split("=") for pair in part.split(",")) for part in quota.groups())
         if any(nodes * parse_quantity(asked[it]) > parse_quantity(limits[it]) for it in asked.keys() & limits.keys()):
@@ -41,7 +41,7 @@ def without_pod(job: Manifest, events: Sequence[Manifest], nodes: int = 1) -> Wa
             raise InvalidJob(f"{what} above the namespace's quota. Ask for less, or raise it. {refusal}")
     elif re.search("is forbidden|is invalid|denied the request", refusal) and not _MAY_PASS.search(refusal):
         raise InvalidJob(f"The cluster refuses the engine's pod. Change the runtime's options to suit. {refusal}")
-    return Waiting(refusal)
+    return Pending(refusal)
 
 
 def refuse_sidecars(pod: Manifest) -> None:
@@ -84,12 +84,12 @@ def ending(pod: Manifest) -> Ended | None:
     return None
 
 
-def pending(pod: Manifest, events: Sequence[Manifest]) -> Waiting:
+def pending(pod: Manifest, events: Sequence[Manifest]) -> Pending:
     """Explain a pod that isn't running yet."""
     if not (node := pod["spec"].get("nodeName")):
         scheduled = _condition(pod, "PodScheduled", "False")
         scaling = _latest([event for event in events if "ScaleUp" in event.get("reason", "")])
-        return Waiting(f"no node fits its pod yet. {scheduled.get('message', '')} {scaling}".strip())
+        return Pending(f"no node fits its pod yet. {scheduled.get('message', '')} {scaling}".strip())
     for container in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
         waiting = container.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason", ""), waiting.get("message", "")
@@ -104,11 +104,11 @@ def pending(pod: Manifest, events: Sequence[Manifest]) -> Waiting:
                 raise EngineError(
                     f"{said} Check its name and tag. A private one needs imagePullSecrets in pod_template."
                 )
-            return Waiting(said, holding=1)
+            return Pending(said, holding=1)
         if reason.startswith("CreateContainer") and not _MAY_PASS.search(message):
             raise EngineError(f"The container {container['name']} can't be made: {message}. Check pod_template.")
     slow = [event for event in events if re.match("Pulling|Failed(?!Scheduling)", event.get("reason", ""))]
-    return Waiting(f"its pod is starting on the node {node}. {_latest(slow)}".strip(), holding=1)
+    return Pending(f"its pod is starting on the node {node}. {_latest(slow)}".strip(), holding=1)
 
 
 def container_of(pod: Manifest) -> Manifest:

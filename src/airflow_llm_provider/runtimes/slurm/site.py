@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from airflow_llm_provider.errors import EngineError, InvalidJob
 from airflow_llm_provider.runtimes.far.program import RANK, TOO_OLD, TRY_AGAIN
 from airflow_llm_provider.runtimes.far.shell import Outcome, Shell, python_script, with_input
-from airflow_llm_provider.runtimes.far.site import Ended, Full, Running, Site, Unreachable, Waiting, Whereabouts
+from airflow_llm_provider.runtimes.far.site import Ended, Full, Pending, Running, Site, Unreachable, Whereabouts
 
 _NO_ANSWER = re.compile(r"Unable to contact|timed out|temporarily|Zero Bytes|in standby mode|Connection refused", re.I)
 _NEVER = re.compile(r"Invalid(Account|QOS)|DependencyNeverSatisfied")
@@ -62,7 +62,7 @@ class Cluster(Site):
         self._jobs[name] = found[1], port
         return f"the Slurm job {found[1]} ({name})"
 
-    async def status(self, name: str) -> Waiting | Running | Ended:
+    async def status(self, name: str) -> Pending | Running | Ended:
         number, port = self._jobs[name]
         if not (job := await self._show("job", number)):
             return Ended("is no longer known to Slurm", preempted=True)
@@ -70,7 +70,7 @@ class Cluster(Site):
         if state == "TIMEOUT" or (state, reason) == ("COMPLETING", "TimeLimit"):
             return Ended("reached its time limit", preempted=True, advice="Raise the runtime's time.")
         if (state, reason) == ("RUNNING", "Prolog"):
-            return Waiting("its node runs the cluster's Prolog", holding=self.nodes)
+            return Pending("its node runs the cluster's Prolog", holding=self.nodes)
         if state == "RUNNING":
             nodes = [job["BatchHost"]] if self.nodes == 1 else await self._names(job["NodeList"])
             return Running({rank: await self._whereabouts(node, port + rank) for rank, node in enumerate(nodes)})
@@ -81,9 +81,9 @@ class Cluster(Site):
                     f"{reason}. Compare the runtime's time, account and options with that partition's limits."
                 )
             meaning = f" ({_REASONS[reason]})" if reason in _REASONS else ""
-            return Waiting(f"its job is pending in {job['Partition']}, for the reason {reason}{meaning}")
+            return Pending(f"its job is pending in {job['Partition']}, for the reason {reason}{meaning}")
         if state in ("CONFIGURING", "COMPLETING"):
-            return Waiting(f"its job is {state.lower()}", holding=self.nodes)
+            return Pending(f"its job is {state.lower()}", holding=self.nodes)
         return self._ending(state, job.get("ExitCode", ""))
 
     async def remove(self, name: str) -> None:
