@@ -37,6 +37,12 @@ class Stored:
     def add_call(self, request, key, row_id, answer):
         self.calls[key, row_id] = answer
 
+    def lasting_id(self, row_id):
+        return row_id
+
+    def adopt(self, request, key, answer):
+        """It holds no answer of a cancelled batch."""
+
     def add_to_cache(self, request, key, answer):
         self.cached.append(request.mode)
 
