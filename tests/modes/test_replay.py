@@ -31,7 +31,7 @@ class Stored:
     def may_hold(self, request, key, row_id):
         return (key, row_id) in self.calls
 
-    def find(self, wanted):
+    def find(self, wanted, keep=True):
         return [self.calls.get((key, row_id)) for _, key, row_id in wanted]
 
     def add_call(self, request, key, row_id, answer):
