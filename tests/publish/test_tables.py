@@ -175,6 +175,17 @@ def test_changes_too_large_for_a_delta_merge_are_streamed(tmp_path):
     assert found == dict.fromkeys(range(3, 54), (len(long) + 1, None)) | {1: (1, "x"), 2: (len(long) + 1, "y")}
 
 
+@pytest.mark.parametrize(("changed", "operation"), [([1], "MERGE"), ([1, 100], "WRITE")])
+def test_a_delta_merge_scans_only_so_much_of_a_table(tmp_path, monkeypatch, changed, operation):
+    (target := DeltaLake(tmp_path)).make(labels([0, 1, 100, 101], "aaaa", note=list("xxyy")))
+    sizes = [file.stat().st_size for file in target.to.url.glob("*/*.parquet")]
+    monkeypatch.setattr("airflow_llm_provider.publish.delta._SCANNED_BYTES", max(sizes))
+    assert target.publish(labels(changed, "b" * len(changed))) == {"updated": len(changed)}
+    assert [commit["operation"] for commit in DeltaTable(target.to.url).history(1)] == [operation]
+    found = {row["id"]: (row["label"], row["note"]) for row in target.rows()}
+    assert found == {key: ("b" if key in changed else "a", "x" if key < 100 else "y") for key in (0, 1, 100, 101)}
+
+
 def test_a_delta_tables_constraint_is_kept_without_showing_the_row(tmp_path):
     (target := DeltaLake(tmp_path)).make(labels([1], "a", note=["x"]))
     DeltaTable(target.to.url).alter.add_constraint({"short": "label < 'c'"})

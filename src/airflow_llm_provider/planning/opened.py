@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from airflow_llm_provider.checkpoint.destination import COPIES, Destination
 from airflow_llm_provider.job import Job, upstream_jobs
+from airflow_llm_provider.memory import give_large_buffers_back
 from airflow_llm_provider.modes import Mode
 from airflow_llm_provider.modes.prompts.reader import columns_named
 from airflow_llm_provider.modes.user_code import code_stamp
-from airflow_llm_provider.planning.memory import give_large_buffers_back
 from airflow_llm_provider.runtimes import Deployment
 from airflow_llm_provider.sources.base import Source
 from airflow_llm_provider.sources.opening import Surroundings, open_source

@@ -19,8 +19,11 @@ from airflow_llm_provider.storage import Storage, join
 
 #: A first publish that was killed leaves these: data files, and a first commit that isn't in its place yet.
 _LEFT_BEHIND = re.compile(r"part-\d+-[0-9a-f-]{36}-c\d+[\w.]*\.parquet(#\d+)?|_delta_log/[^/]*(\.tmp|#\d+)")
-#: deltalake's merge holds all the changes in memory, several times over. Beyond this, the table is streamed instead.
-_MERGED_BYTES = 32 << 20
+#: deltalake's merge holds all the changes in memory several times over, and so too the data files that it scans.
+#: Beyond these sizes, the table is streamed instead.
+_MERGED_BYTES, _SCANNED_BYTES = 32 << 20, 128 << 20
+#: deltalake holds several whole files in memory while it writes.
+_FILE_BYTES = 32 << 20
 
 
 class DeltaLakeTable(LakeTable):
@@ -33,6 +36,18 @@ class DeltaLakeTable(LakeTable):
         names = (entry.url.removeprefix(f"{self._root}/") for entry in self._storage.scan(self._root))
         return all(map(_LEFT_BEHIND.fullmatch, names))
 
+    def _load_present(self, merge: Merge) -> None:
+        super()._load_present(merge)
+        key = f"c{merge.key[0]}"
+        self.ask(f"create table spans as select file, min({key}) as low, max({key}) as high from present group by file")
+
+    def _fits_a_merge(self, merge: Merge, counts: MergeCounts) -> bool:
+        """A merge scans each data file whose range of keys overlaps that of the changes."""
+        key = f"c{merge.key[0]}"
+        overlaps = f"low <= (select max({key}) from changes) and high >= (select min({key}) from changes)"
+        scanned = sum(self._files[file].size for (file,) in self.ask(f"select file from spans where {overlaps}"))
+        return self._bytes_of(sum(counts)) <= _MERGED_BYTES and scanned <= _SCANNED_BYTES
+
     def _commit(self, merge: Merge, counts: MergeCounts) -> None:
         url, options = self._storage.object_store(self._root)
         # deltalake would commit behind another writer's new rows, which could have the same keys.
@@ -41,10 +56,12 @@ class DeltaLakeTable(LakeTable):
             if self._snapshot is None:
                 schema = pa.schema(pa.field(each.name, each.arrow, not each.required) for each in merge.columns)
                 rows = pa.RecordBatchReader.from_batches(schema, self._inserted(merge, schema, {}))
-                write_deltalake(url, rows, storage_options=options, commit_properties=only_first)
+                write_deltalake(
+                    url, rows, storage_options=options, target_file_size=_FILE_BYTES, commit_properties=only_first
+                )
                 return
             table = DeltaTable(url, self._snapshot.pin.snapshot, options)
-            if self._bytes_of(sum(counts)) <= _MERGED_BYTES:
+            if self._fits_a_merge(merge, counts):
                 self._merge_into(table, merge, only_first)
             else:
                 self._stream_into(table, merge, bool(counts.updated or counts.deleted), only_first)

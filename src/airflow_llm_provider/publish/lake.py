@@ -15,6 +15,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_llm_provider.memory import give_large_buffers_back
 from airflow_llm_provider.publish.duck import insert, type_of
 from airflow_llm_provider.publish.merge import STAGE, Column, Merge, MergeCounts
 from airflow_llm_provider.publish.table import Table
@@ -32,6 +33,7 @@ _MEMORY = 256 << 20
 @contextmanager
 def scratch_database() -> Iterator[duckdb.DuckDBPyConnection]:
     """DuckDB's spilt files have names. So their folder is locked, and one that a killed task left is removed."""
+    give_large_buffers_back()
     for left in Path(tempfile.gettempdir()).glob(f"{_SPILL}*/spill"):
         with suppress(OSError), _locked(left.parent):
             shutil.rmtree(left.parent)
