@@ -13,7 +13,7 @@ from pyiceberg.transforms import DayTransform
 
 from airflow_llm_provider.errors import InvalidInput, InvalidJob
 from tests.support import lakes
-from tests.support.tables import KINDS, DeltaLake, IcebergLake, Sqlite, connected, run_publish
+from tests.support.tables import KINDS, DeltaLake, Duck, IcebergLake, Sqlite, connected, run_publish
 
 
 @pytest.fixture(params=KINDS)
@@ -160,6 +160,17 @@ class TestEveryTable:
         preview = (target.folder / "night-1").rename(target.folder / "_preview")
         assert run_publish(arguments | {"results": preview})["preview"]
         assert target.rows() == []
+
+
+def test_a_publish_that_is_killed_as_a_duckdb_file_appears_leaves_one_that_opens(tmp_path):
+    for number in range(4):
+        target = Duck(tmp_path / str(number))
+        process = target.start(target.arguments(labels([1], "a")))
+        while not (target.folder / "shop.duckdb").exists():
+            assert process.exitcode in (None, 0)
+        process.kill()
+        process.join()
+        assert target.values() in ({}, {1: "a"})
 
 
 def test_changes_too_large_for_a_delta_merge_are_streamed(tmp_path):

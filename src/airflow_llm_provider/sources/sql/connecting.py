@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from airflow_llm_provider.errors import InvalidJob, ProviderError, StorageError, needs_extra
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 LOCK_SECONDS = 600
 #: DuckDB would take most of the machine's memory, and keep more rows in it for each core.
 _DUCKDB_SETTINGS: dict[str, Any] = {"memory_limit": "512MB", "threads": 2}
+#: DuckDB takes a name such as ``md:shop`` for a service, and not for a file.
+_DUCKDB_SERVICE = re.compile(r"\w+:")
 
 
 def connect(login: Login, *, read_only: bool = False) -> Any:
@@ -46,9 +50,17 @@ def _duckdb(login: Login, read_only: bool) -> Any:
     if not login.host or login.host.startswith(":memory:"):
         raise InvalidJob(f"Connection {login.conn_id!r} names no DuckDB file. Give the file's path as its host.")
     path, deadline, waited = os.path.expanduser(login.host), time.monotonic() + LOCK_SECONDS, False
+    settings = {**_DUCKDB_SETTINGS, **login.extra}
+    if not read_only and not os.path.lexists(path) and not _DUCKDB_SERVICE.match(path):
+        # DuckDB makes a file first, and then locks it and writes its header. A second process that came in between
+        # would fail, and a kill would leave a file that nobody can open. So the file gets its name once it is whole.
+        # The link fails if another process was first, or if the disk has no links. DuckDB then goes on by itself.
+        with suppress(OSError), tempfile.TemporaryDirectory(prefix=".new-", dir=os.path.dirname(path) or ".") as folder:
+            duckdb.connect(empty := os.path.join(folder, os.path.basename(path)), config=settings).close()
+            os.link(empty, path)
     while True:
         try:
-            connection = duckdb.connect(path, read_only, {**_DUCKDB_SETTINGS, **login.extra})
+            connection = duckdb.connect(path, read_only, settings)
         except duckdb.IOException as error:
             if "lock" not in str(error).replace(path, "") or time.monotonic() > deadline:
                 raise
