@@ -178,15 +178,15 @@ def test_what_only_needs_time_is_waited_for_and_a_time_limit_below_the_load_is_f
     tasks = late, slow, either = new_task(), new_task(), new_task()
     prompts = [task.write(2) for task in tasks]
     start(late, cluster, load_seconds=600).wait_for("fake engine is loading")
-    cluster.run(f"scontrol update JobName={late.places[-1]} EndTime=now+1")
     start(either, cluster, {"partition": "long,gpu", "time": "2:00:00", "options": ["--exclusive"]})
+    either.wait_for("its job is pending in")
+    cluster.run(f"scontrol update JobName={late.places[-1]} EndTime=now+1")
     start(slow, cluster, {"partition": "slow", "orphan_timeout": 5})
     assert "reached its time limit. Its engine had not answered yet" in late.ends_with(1)
     assert late.fake.starts == 1
     for task in (slow, either):
         assert "starts again" not in task.ends_with(0)
         task.assert_answered(prompts[0])
-    assert "its job is pending in" in either.log
 
 
 def test_what_cannot_work_says_why_and_leaves_nothing(cluster, box, new_task, caplog):
