@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -55,6 +56,17 @@ def test_the_cost_counts_each_batch_once_at_its_discount(bench, service):
     price = {"input": 1_000_000, "output": 2_000_000, "batch_discount": 0.5}
     paid = bench.run(engine=service.engine() | {"price": price})["paid"]
     assert (paid["prompt_tokens"], paid["completion_tokens"], paid["cost"]) == (50, 20, 45)
+
+
+def test_the_report_shows_the_wait_for_the_service(bench, service):
+    bench.write(3)
+    service.seconds = 2
+    summary = bench.run(engine=service.engine())
+    page = (bench.destination / "_report.html").read_text()
+    (waited,) = re.findall(r"Waiting for batches</span>.*<b>(\d+) s</b>", page)
+    assert 1 <= int(waited) <= round(summary["run_seconds"]) + 1
+    assert "<span>Inference</span>" not in page
+    assert set(re.findall('data-label="Inference">(.*?)<', page)) == {"in batches"}
 
 
 def test_embeddings(bench, service):

@@ -43,7 +43,14 @@ def time_bars(section: Section) -> list[Bar]:
     working = sum((one.saved_at - one.started_at).total_seconds() for one in tries)
     waited = [(one.started_at - section.began).total_seconds() for one in tries if one.started_at >= section.began]
     times = {"Planning and waiting": min(waited)} if waited else {}
-    times |= {"Engine's start-up": stats.startup_seconds, "Inference": stats.run_seconds}
+    if not tries or not all(one.through_batch for one in tries):
+        times |= {"Engine's start-up": stats.startup_seconds, "Inference": stats.run_seconds}
+    if rounds := [one for one in tries if one.through_batch]:
+        times["Waiting for batches"] = sum(
+            max(0, (after.started_at - before.saved_at).total_seconds())
+            for before, after in pairwise(rounds)
+            if before.try_number == after.try_number
+        )
     times["Reading and saving"] = max(0, working - stats.startup_seconds - stats.run_seconds)
     return [Bar(label, seconds, duration(seconds)) for label, seconds in times.items()]
 
