@@ -108,7 +108,7 @@ class Stopped(ProviderError):
         self.exit_status = 128 + signum
 
     def __str__(self) -> str:
-        return f"Stopped by {signal.Signals(self.signum).name}. Finished rows are kept: run it again to resume."
+        return f"Stopped by {signal.Signals(self.signum).name}. What was saved is kept: run it again to finish."
 
 
 class EvalGateFailed(ProviderError):
