@@ -1,3 +1,4 @@
+import itertools
 import os
 import tempfile
 
@@ -36,11 +37,13 @@ def bench(tmp_path):
 def new_task(tmp_path):
     from tests.support.task import Task
 
-    tasks = []
+    tasks, numbers = [], itertools.count()
 
     def new(name="task"):
-        tasks.append(Task(tmp_path / f"{name}-{len(tasks)}"))
-        return tasks[-1]
+        """Several threads may call this at once."""
+        task = Task(tmp_path / f"{name}-{next(numbers)}")
+        tasks.append(task)
+        return task
 
     yield new
     for task in tasks:
