@@ -153,29 +153,30 @@ class Survey:
         names = list(footers)[:: -(-len(footers) // _MEASURED_PARTS)]
         in_time = takewhile(lambda _: time.monotonic() < until, names)
 
-        def read(name: str) -> tuple[pa.Table, list[bool]]:
-            table, keys = destination.read_columns(name, columns), destination.read_keys(name) if again else None
-            return table, [
-                len(keys.used.get(row, b"")) > KEY_BYTES for row in keys.stored_rows(len(table))
-            ] if keys else [False] * len(table)
+        def read(name: str) -> tuple[pa.Table, pa.BooleanArray]:
+            """Return a part's columns, and which of its rows were asked again."""
+            table = self._planned.destination.read_columns(name, columns)
+            if not self._planned.job.ask_again:
+                return table, pa.repeat(False, len(table))
+            keys = self._planned.destination.read_keys(name)
+            followed_up = [len(keys.used.get(row, b"")) > KEY_BYTES for row in keys.stored_rows(len(table))]
+            return table, pa.array(followed_up, pa.bool_())
 
-        destination, again = self._planned.destination, self._planned.job.ask_again
         for table, followed_up in in_parallel(read, in_time, 8):
             is_whole = pc.and_(pc.is_null(table[error]), pc.fill_null(pc.not_equal(table[reason], "length"), True))
-            for count, whole, has_more in zip(
-                table[tokens].to_pylist(), is_whole.to_pylist(), followed_up, strict=True
-            ):
-                if whole and count is not None:
-                    self._count_length(count, has_more)
+            for has_more, among in (False, pc.invert(followed_up)), (True, followed_up):
+                lengths = table[tokens].filter(pc.and_(is_whole, among)).drop_null()
+                for found in pc.value_counts(lengths).to_pylist():
+                    self._count_length(found["values"], has_more, found["counts"])
             rows += len(table)
         self.measured = rows / max(1, self.counts.rows - self.counts.forgotten) or 1
 
-    def _count_length(self, tokens: int, followed_up: bool) -> None:
+    def _count_length(self, tokens: int, followed_up: bool, answers: int = 1) -> None:
         # Format 2 doesn't say which rows were asked again, but no first answer can be so long.
         if self._planned.job.ask_again and (followed_up or tokens > self._longest_first):
-            self.asked_again += 1
+            self.asked_again += answers
         else:
-            self.lengths[tokens] += 1
+            self.lengths[tokens] += answers
 
     def _add_from_journal(self, part: Part, answers: Mapping[int, Answer]) -> None:
         self.in_journal += len(answers)
