@@ -189,6 +189,12 @@ def test_a_remote_server_that_goes_away_is_waited_for_and_blames_no_row(bench, c
     assert bench.manifest["restarts"] == 0
 
 
+def test_a_remote_server_that_stays_away_is_said_not_to_listen(bench):
+    bench.write(20)
+    with bench.fake.remote(crash_after=5) as url, pytest.raises(EngineError, match="nothing listens on its port"):
+        bench.run(engine=remote(url) | {"startup_timeout": 10})
+
+
 def test_rows_with_a_common_prefix_go_together_and_duplicates_go_once(bench):
     prompts = bench.write([f"document {number % 7} question {number % 140}" for number in range(700)])
     summary = bench.run(max_concurrency=1)

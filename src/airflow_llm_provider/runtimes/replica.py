@@ -14,6 +14,8 @@ from airflow_llm_provider.types import Endpoint, EngineInfo, Request
 
 log = logging.getLogger(__name__)
 
+_NOT_LISTENING = "nothing listens on its port"
+
 
 class Served(Protocol):
     """What a replica knows of its engine."""
@@ -42,7 +44,7 @@ class Replica(ABC):
         self._client: Client | None = None
         self._ready = False
         self._failed: EngineError | None = None
-        self._waiting_for = "nothing listens on its port"
+        self._waiting_for = _NOT_LISTENING
         self._devices, self._device_seconds, self._counted_at = 0, 0.0, 0.0
 
     @abstractmethod
@@ -132,6 +134,8 @@ class Replica(ABC):
                         self.info = await self.client.info()
                         await self.client.probe(self.probes)
                         return ""
+                else:
+                    self._waiting_for = _NOT_LISTENING
             except EngineRefused as refusal:
                 self.client.redact(refusal)
                 raise
