@@ -231,6 +231,7 @@ def _listens(process, url):
 
 
 def _alive(process):
+    """A zombie with threads is still being torn down, and may hold its port."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
