@@ -29,6 +29,7 @@ from airflow_llm_provider.models.tokenizer import load_tokenizer
 from airflow_llm_provider.runtimes import Process, Remote
 from airflow_llm_provider.types import Endpoint
 from tests.support.clients import BOS, save_tokenizer
+from tests.support.jobs import alive
 from tests.support.real import CHAT_MODEL, VENVS, real_transformers, real_vllm
 
 SUPPORT = Path(__file__).parent
@@ -191,7 +192,7 @@ def check_contract(row, folder):
         if isinstance(case.engine.runtime, Remote):
             assert any(_listens(process, server.url) for process in second), "A remote server must be left alone."
         else:
-            assert not [process for process in first | second if _alive(process)]
+            assert not [process for process in first | second if alive(process.pid)]
 
 
 def _assert_matched(case, prompts, answers):
@@ -208,7 +209,7 @@ def _crash(victims, then):
         time.sleep(0.5)
         for victim in victims:
             victim.kill()
-        while any(map(_alive, victims)):
+        while any(alive(victim.pid) for victim in victims):
             time.sleep(0.01)
         then()
 
@@ -227,11 +228,4 @@ def _listens(process, url):
     with contextlib.suppress(psutil.NoSuchProcess):
         sockets = process.net_connections("tcp")
         return any(one.status == psutil.CONN_LISTEN and url.endswith(f":{one.laddr.port}") for one in sockets)
-    return False
-
-
-def _alive(process):
-    """A zombie with threads is still being torn down, and may hold its port."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False

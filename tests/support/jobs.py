@@ -32,8 +32,10 @@ def wait_for(condition, seconds=120, what="the condition"):
 
 
 def alive(pid):
+    """A zombie with threads is still being torn down, and may hold its port."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 
